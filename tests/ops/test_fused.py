@@ -73,6 +73,12 @@ def test_every_target_ignored(reduction, expected):
     assert not any(gradient.any() for gradient in gradients)
 
 
+def test_the_reference_of_the_fused_loss_takes_the_same_defaults():
+    args = ones(2, 4), ones(3, 4), ints([1, -100])
+    options = {"ignore_index": None, "label_smoothing": 0.5, "options": None}
+    np.testing.assert_allclose(zoo.reference.linear_cross_entropy(*args, **options), np.log(3), rtol=1e-6)
+
+
 def test_a_traced_target_that_is_no_class_gives_nan():
     losses = jax.jit(lambda t: zoo.linear_cross_entropy(ones(3, 2), ones(1, 2), t, reduction="none"))
     np.testing.assert_array_equal(losses(ints([0, 1, -1])), [0, np.nan, np.nan])

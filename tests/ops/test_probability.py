@@ -90,6 +90,11 @@ def test_mean_divides_by_the_weights_of_the_targets_that_count():
     np.testing.assert_allclose(loss, (np.log(2) + 3 * np.log(4)) / 4, rtol=1e-6)
 
 
+def test_the_reference_of_cross_entropy_takes_the_same_positions():
+    args = floats([[1, 2, 3], [3, 1, 0]]), jnp.array([0, 2]), None, None, 2, None, "sum", 0.1
+    np.testing.assert_allclose(zoo.reference.cross_entropy(*args), zoo.cross_entropy(*args), rtol=1e-6)
+
+
 def test_traced_target_that_is_no_class_gives_nan():
     losses = jax.jit(lambda t: zoo.cross_entropy(jnp.zeros((4, 2)), t, reduction="none"))(
         np.array([2, -1, 1, -100])

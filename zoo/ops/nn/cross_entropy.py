@@ -40,8 +40,9 @@ def cross_entropy_reference(
     input: Array,
     target: Array,
     weight: Array | None = None,
-    *,
+    size_average: None = None,
     ignore_index: int = -100,
+    reduce: None = None,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> Array:
@@ -220,6 +221,35 @@ def _without_classes(shape: tuple[int, ...]) -> tuple[int, ...]:
     return shape[:1] + shape[2:] if len(shape) > 1 else ()
 
 
+def check_options(reduction: str, label_smoothing: float) -> float:
+    """Require a known reduction and a smoothing from 0 to 1, and give the smoothing."""
+    arguments.one_of("reduction", reduction, ("none", "sum", "mean"))
+    smoothing = arguments.number("label_smoothing", label_smoothing)
+    if not 0 <= smoothing <= 1:
+        raise ValueError(f"label_smoothing must be from 0 to 1, but got {smoothing}.")
+    return smoothing
+
+
+def check_one_per_class(classes: int, **arrays: Array | None) -> None:
+    for name, array in arrays.items():
+        if array is not None and array.shape != (classes,):
+            raise ValueError(
+                f"{name} must have one value a class, shape ({classes},), but has shape {array.shape}."
+            )
+
+
+def check_class_indices(target: Array, classes: int, ignore_index: int) -> None:
+    """Refuse a target that is no class. Under `jax.jit` its values are unknown, and the loss is NaN."""
+    if isinstance(target, jax.core.Tracer):
+        return
+    ids = np.asarray(target)
+    if (outside := ids[((ids < 0) | (ids >= classes)) & (ids != ignore_index)]).size:
+        raise ValueError(
+            f"Targets must be from 0 to {classes - 1}, but got {outside[0]}. If that marks padding, "
+            f"pass ignore_index={outside[0]}."
+        )
+
+
 def _check_target(loss: _Loss, input: Array, target: Array) -> None:
     if is_array(target) and _is_soft(target):
         arguments.floats(target=target)
@@ -242,13 +272,7 @@ def _check_target(loss: _Loss, input: Array, target: Array) -> None:
             f"shape {target.shape}. The classes are side 1 of the input: if yours are last, pass "
             "input.reshape(-1, classes) and target.reshape(-1)."
         )
-    if not isinstance(target, jax.core.Tracer):
-        ids = np.asarray(target)
-        if (outside := ids[((ids < 0) | (ids >= loss.classes)) & (ids != loss.ignore_index)]).size:
-            raise ValueError(
-                f"Targets must be from 0 to {loss.classes - 1}, but got {outside[0]}. If that marks padding, "
-                f"pass ignore_index={outside[0]}."
-            )
+    check_class_indices(target, loss.classes, loss.ignore_index)
 
 
 @operator(
@@ -296,20 +320,14 @@ def cross_entropy(
     arguments.not_built(size_average=size_average is not None, reduce=reduce is not None)
     arguments.floats(input=input)
     arguments.optional_floats(weight=weight)
-    arguments.one_of("reduction", reduction, ("none", "sum", "mean"))
-    smoothing = arguments.number("label_smoothing", label_smoothing)
-    if not 0 <= smoothing <= 1:
-        raise ValueError(f"label_smoothing must be from 0 to 1, but got {smoothing}.")
+    smoothing = check_options(reduction, label_smoothing)
     classes = input.shape[min(1, input.ndim - 1)] if input.ndim else 0
     if classes == 0:
         raise ValueError(
             f"input must be [batch, classes, ...] or [classes], with at least one class, "
             f"but has shape {input.shape}."
         )
-    if weight is not None and weight.shape != (classes,):
-        raise ValueError(
-            f"weight must have one value a class, shape ({classes},), but has shape {weight.shape}."
-        )
+    check_one_per_class(classes, weight=weight)
     loss = _Loss(classes, arguments.whole_number("ignore_index", ignore_index), reduction, smoothing)
     _check_target(loss, input, target)
     return _cross_entropy(loss, input, target, weight)

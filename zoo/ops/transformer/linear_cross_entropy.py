@@ -21,7 +21,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 from jax.experimental import pallas as pl
 from jaxtyping import Float, Int
@@ -33,7 +32,12 @@ from zoo.core.registry import operator
 from zoo.core.target import Target, per_target
 from zoo.core.tiles import dot, load, store
 from zoo.ops.math import reductions
-from zoo.ops.nn.cross_entropy import cross_entropy_reference
+from zoo.ops.nn.cross_entropy import (
+    check_class_indices,
+    check_one_per_class,
+    check_options,
+    cross_entropy_reference,
+)
 from zoo.ops.nn.linear import linear_reference
 from zoo.ops.transformer.cases import linear_cross_entropy as cases
 from zoo.templates.elementwise import apply_elementwise
@@ -45,10 +49,18 @@ _CLASSES_PER_CHUNK = 2048
 
 
 def linear_cross_entropy_reference(
-    input: Array, linear_weight: Array, target: Array, *, linear_bias: Array | None = None, **options: Any
+    input: Array,
+    linear_weight: Array,
+    target: Array,
+    *,
+    linear_bias: Array | None = None,
+    ignore_index: int | None = None,
+    options: None = None,
+    **same_name: Any,
 ) -> Array:
     logits = linear_reference(input, linear_weight, linear_bias).reshape(target.size, len(linear_weight))
-    loss = cross_entropy_reference(logits, target.ravel(), **options)
+    ignored = -100 if ignore_index is None else ignore_index
+    loss = cross_entropy_reference(logits, target.ravel(), ignore_index=ignored, **same_name)
     return loss.reshape(target.shape) if loss.ndim else loss
 
 
@@ -237,11 +249,7 @@ def _check_arrays(input: Array, linear_weight: Array, target: Array, **by_class:
             "[width, classes], pass linear_weight.T."
         )
     classes = len(linear_weight)
-    for name, array in by_class.items():
-        if array is not None and array.shape != (classes,):
-            raise ValueError(
-                f"{name} must have one value a class, shape ({classes},), but has shape {array.shape}."
-            )
+    check_one_per_class(classes, **by_class)
     if is_float(target) and target.shape == (*input.shape[:-1], classes):
         raise NotImplementedError(
             "A target of probabilities is not built: it is as large as the logits, so nothing would be "
@@ -305,17 +313,8 @@ def linear_cross_entropy(
     """
     arguments.not_built(options=options is not None)
     _check_arrays(input, linear_weight, target, linear_bias=linear_bias, weight=weight)
-    arguments.one_of("reduction", reduction, ("none", "sum", "mean"))
-    smoothing = arguments.number("label_smoothing", label_smoothing)
-    if not 0 <= smoothing <= 1:
-        raise ValueError(f"label_smoothing must be from 0 to 1, but got {smoothing}.")
+    smoothing = check_options(reduction, label_smoothing)
     ignored = -100 if ignore_index is None else arguments.whole_number("ignore_index", ignore_index)
     loss = _Loss(len(linear_weight), ignored, smoothing)
-    if not isinstance(target, jax.core.Tracer):
-        ids = np.asarray(target)
-        if (outside := ids[((ids < 0) | (ids >= loss.classes)) & (ids != ignored)]).size:
-            raise ValueError(
-                f"Targets must be from 0 to {loss.classes - 1}, but got {outside[0]}. If that marks padding, "
-                f"pass ignore_index={outside[0]}."
-            )
+    check_class_indices(target, loss.classes, ignored)
     return _linear_cross_entropy(loss, reduction, input, linear_weight, linear_bias, weight, target)
