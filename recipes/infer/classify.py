@@ -13,6 +13,7 @@ import zoo
 from recipes.images import on_white
 from recipes.models import resnet
 from recipes.models.checkpoint import Checkpoint
+from recipes.models.config import refuse_others
 
 PREPROCESSOR = "preprocessor_config.json"
 # Settings that would change the pixels, each with the one value that this file implements.
@@ -81,11 +82,7 @@ def read_preprocessor(checkpoint: Checkpoint) -> Preprocessor:
     kind = settings.get("image_processor_type", settings.get("feature_extractor_type", "ConvNext"))
     if not str(kind).startswith("ConvNext"):
         raise NotImplementedError(f"{PREPROCESSOR} names {kind}, but only ConvNext's steps are supported.")
-    for name, supported in _FIXED.items():
-        if settings.get(name, supported) != supported:
-            raise NotImplementedError(
-                f"{PREPROCESSOR} has {name} = {settings[name]!r}, but only {supported!r} is supported."
-            )
+    refuse_others(settings, _FIXED, PREPROCESSOR)
     if isinstance(size := settings.get("size"), dict):  # older files have a bare number
         settings["size"] = size.get("shortest_edge", size)
     names = [field.name for field in dataclasses.fields(Preprocessor)]

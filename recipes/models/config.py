@@ -55,10 +55,10 @@ def setting(settings: Settings, name: str, kind: type, default: Any = None) -> A
     return value
 
 
-def refuse_others(settings: Settings, fixed: Settings) -> None:
+def refuse_others(settings: Settings, fixed: Settings, file: str = "config.json") -> None:
     """Refuse a model that would be computed wrongly. `fixed` gives each setting its one supported value."""
     # auto_map points to a model's own Python code.
     for name, supported in (fixed | {"quantization_config": None, "auto_map": None}).items():
         if settings.get(name, supported) != supported:
             fix = "that is not supported" if supported is None else f"only {supported!r} is supported"
-            raise NotImplementedError(f"config.json has {name} = {settings[name]!r}, but {fix}.")
+            raise NotImplementedError(f"{file} has {name} = {settings[name]!r}, but {fix}.")
