@@ -1,10 +1,13 @@
-"""What the recipes' command lines share: errors in one line, and notes to a person who is waiting."""
+"""What the recipes' command lines share: errors in one line, and output for a person who is waiting."""
 
 import sys
+from collections.abc import Iterable
 from typing import Any, NoReturn
 
 import typer
 from typer.core import TyperCommand
+
+from recipes.extra import missing_extra
 
 
 def fail(message: object, status: int = 1) -> NoReturn:
@@ -27,7 +30,7 @@ class Command(TyperCommand):
         except BrokenPipeError:
             raise  # the reader has seen enough, and typer exits quietly
         except ModuleNotFoundError as missing:
-            fail(f'The recipes need {missing.name}. In a clone of pallas-zoo, run: pip install ".[recipes]"')
+            fail(missing_extra(missing))
         except (ValueError, OSError, NotImplementedError, FloatingPointError) as error:
             fail(error)
 
@@ -36,3 +39,9 @@ def status(message: str) -> None:
     """Tell a person who is watching what the wait is for."""
     if sys.stderr.isatty():
         print(message, file=sys.stderr)
+
+
+def print_as_written(pieces: Iterable[str]) -> None:
+    for piece in pieces:
+        print(piece, end="", flush=True)
+    print(flush=True)

@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
+from recipes.extra import missing_extra
+
 if TYPE_CHECKING:
     from recipes.infer.llm import LLM
 
@@ -10,8 +12,10 @@ __all__ = ["LLM"]
 
 def __getattr__(name: str) -> Any:
     # `python -m recipes.infer` runs this file first, where nothing could report a missing extra in one line.
-    if name == "LLM":
+    if name != "LLM":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    try:
         from recipes.infer.llm import LLM
-
-        return LLM
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    except ModuleNotFoundError as missing:
+        raise missing_extra(missing) from None
+    return LLM

@@ -20,15 +20,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from recipes.extra import missing_extra
+
 try:
     import huggingface_hub as hub
     import safetensors
     from huggingface_hub import errors
     from tokenizers import Tokenizer
 except ModuleNotFoundError as missing:
-    raise ModuleNotFoundError(
-        f'The recipes need {missing.name}. In a clone of pallas-zoo, run: pip install ".[recipes]"'
-    ) from None
+    raise missing_extra(missing) from None
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 

@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 import pytest
+from PIL import Image
 from typer.testing import CliRunner
 
 from recipes.infer import LLM
@@ -150,15 +151,26 @@ def test_bad_input_gets_one_line(folder, arguments, message):
     assert message in line
 
 
+def run_without(package, code, *arguments):
+    program = f"import runpy, sys; sys.modules[{package!r}] = None; {code}"
+    return subprocess.run([sys.executable, "-c", program, *arguments], capture_output=True, text=True)
+
+
 @pytest.mark.slow
-def test_a_missing_extra_gets_one_line(folder):
-    program = "import runpy, sys; sys.modules['tokenizers'] = None; "
-    program += "runpy.run_module('recipes.infer', run_name='__main__')"
-    command = [sys.executable, "-c", program, "generate", "Hello", "--model", folder]
-    result = subprocess.run(command, capture_output=True, text=True)
+@pytest.mark.parametrize(("command", "package"), [("generate", "tokenizers"), ("classify", "safetensors")])
+def test_a_missing_extra_gets_one_line(tmp_path, command, package):
+    Image.new("RGB", (8, 8)).save(photo := tmp_path / "a.png")
+    code = "runpy.run_module('recipes.infer', run_name='__main__')"
+    result = run_without(package, code, command, photo, "--model", tmp_path)
     assert result.returncode == 1
     (line,) = result.stderr.splitlines()
-    assert 'pip install ".[recipes]"' in line
+    assert f"need {package}" in line and 'pip install ".[recipes]"' in line
+
+
+@pytest.mark.slow
+def test_a_missing_extra_is_named_in_python_too():
+    result = run_without("jinja2", "from recipes.infer import LLM")
+    assert 'pip install ".[recipes]"' in result.stderr.splitlines()[-1]
 
 
 @pytest.mark.slow

@@ -17,7 +17,7 @@ from typer.testing import CliRunner
 
 from recipes.infer import LLM
 from recipes.infer.__main__ import app
-from recipes.infer.commands.options import start
+from recipes.infer.commands.loading import load_engine
 from recipes.infer.server import MAX_BODY_BYTES, create_app
 
 # The client calls /v1/completions deprecated.
@@ -31,7 +31,7 @@ class Server:
     """The tiny model with a pool of 8 pages, and a queue of 16. Each step needs a permit from `steps`."""
 
     def __init__(self, folder, port):
-        self.engine, intake = start(str(folder), "float32", None, None, 256)
+        self.engine, intake = load_engine(str(folder), "float32", None, None, 256)
         self.port, self.steps, step = port, threading.Semaphore(0), self.engine.step
         self.engine.step = lambda: self.steps.acquire(timeout=120) and step()
         self.app = create_app("tiny", self.engine, intake, max_queue=16)

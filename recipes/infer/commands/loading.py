@@ -1,4 +1,4 @@
-"""Getting a model and a text ready, for the commands that read one long text."""
+"""Getting a model and a text ready, for the language commands."""
 
 import io
 import json
@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, TextIO
 from recipes.cli import status
 
 if TYPE_CHECKING:
+    from recipes.infer.engine import Engine
+    from recipes.infer.intake import Intake
     from recipes.infer.model import Model
 
 DEFAULT_CACHE = 1024  # tokens
@@ -21,6 +23,17 @@ def load_model(name: str, dtype: str = "float32", quantize: str | None = None) -
     logging.set_verbosity_error()  # or a failed download logs every retry
     status(f"Loading {name} (a first run downloads it) ...")
     return load(name, dtype, quantize)
+
+
+def load_engine(
+    name: str, dtype: str, quantize: str | None, quantize_cache: str | None, cache_tokens: int | None
+) -> tuple["Engine", "Intake"]:
+    from recipes.infer.engine import Engine
+    from recipes.infer.intake import Intake
+
+    model = load_model(name, dtype, quantize)
+    engine = Engine(model, cache_tokens, quantize_cache)
+    return engine, Intake(model, engine.capacity)
 
 
 def cache_size(model: "Model", asked: int | None) -> int:

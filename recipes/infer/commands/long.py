@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, TextIO
 
 import typer
 
-from recipes.cli import Command, status
+from recipes.cli import Command, print_as_written, status
 from recipes.infer.commands import options
 from recipes.infer.commands.loading import cache_size, load_model, open_text
 from recipes.infer.sampling import NEW_TOKENS, Sampling
@@ -142,6 +142,4 @@ def _open_prompt(prompt: str | None, file: Path | None) -> TextIO:
 
 
 def _print_text(reader: "Reader", tokens: Iterator[int]) -> None:
-    for piece in stream_text(reader.model.tokenizer, reader.cached.tokens, tokens):
-        print(piece, end="", flush=True)
-    print(flush=True)
+    print_as_written(stream_text(reader.model.tokenizer, reader.cached.tokens, tokens))

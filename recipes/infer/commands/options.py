@@ -1,14 +1,8 @@
-"""The options that `generate`, `chat` and `serve` share, and the loading that they ask for."""
+"""The options that the language commands share."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
-
-from recipes.cli import status
-
-if TYPE_CHECKING:
-    from recipes.infer.engine import Engine
-    from recipes.infer.intake import Intake
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -24,19 +18,3 @@ TopK = Annotated[int | None, typer.Option(help="Draw only from this many of the 
 TopP = Annotated[float, typer.Option(help="Draw only from the likeliest tokens that add up to this.")]
 Seed = Annotated[int | None, typer.Option(help="Makes sampling repeatable.")]
 Stop = Annotated[list[str] | None, typer.Option(help="End the text before this string. May be repeated.")]
-
-
-def start(
-    name: str, dtype: str, quantize: str | None, quantize_cache: str | None, cache_tokens: int | None
-) -> tuple["Engine", "Intake"]:
-    from huggingface_hub import logging
-
-    from recipes.infer.engine import Engine
-    from recipes.infer.intake import Intake
-    from recipes.infer.model import load
-
-    logging.set_verbosity_error()  # or a failed download logs every retry
-    status(f"Loading {name} (a first run downloads it) ...")
-    model = load(name, dtype, quantize)
-    engine = Engine(model, cache_tokens, quantize_cache)
-    return engine, Intake(model, engine.capacity)

@@ -17,6 +17,7 @@ Context = Annotated[
     int | None, typer.Option(min=2, help="The most tokens that the model sees at once.", show_default="1024")
 ]
 MAX_TOKENS = typer.Option(min=1, max=10**12, help="Predict only this many tokens, from the file's start.")
+_COLUMNS = ("weights", "cache", "MB", "smaller", "kB/token", "perplexity", "change", "prefill", "decode")
 
 
 @app.command(cls=Command)
@@ -92,19 +93,7 @@ def report(
         if first is None:
             first = row
             print(f"{len(tokens) - 1:,} tokens, with a context of {size:,}. Speeds are tokens a second.")
-            print(
-                line(
-                    "weights",
-                    "cache",
-                    "MB",
-                    "smaller",
-                    "kB/token",
-                    "perplexity",
-                    "change",
-                    "prefill",
-                    "decode",
-                )
-            )
+            print(line(*_COLUMNS))
         cells = (
             f"{row.weight_bytes / 1e6:,.1f}",
             f"{first.weight_bytes / row.weight_bytes:.2f}x",

@@ -9,6 +9,7 @@ import typer
 
 from recipes.cli import Command
 from recipes.infer.commands import options
+from recipes.infer.commands.loading import load_engine
 
 app = typer.Typer()
 
@@ -30,7 +31,7 @@ def serve(
 
         from recipes.infer.server import create_app
 
-        engine, intake = options.start(model, dtype, quantize, quantize_cache, cache_tokens)
+        engine, intake = load_engine(model, dtype, quantize, quantize_cache, cache_tokens)
         address, port = listener.getsockname()[:2]
         if not ipaddress.ip_address(address).is_loopback:
             print("The server asks for no key: anyone who can reach it can use it.", file=sys.stderr)

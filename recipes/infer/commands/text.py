@@ -2,14 +2,15 @@
 
 import json
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from recipes.cli import Command, status
+from recipes.cli import Command, print_as_written, status
 from recipes.infer.commands import options
+from recipes.infer.commands.loading import load_engine
 from recipes.infer.prompts import read_prompts
 from recipes.infer.sampling import ANSWER_TOKENS, NEW_TOKENS, Sampling
 from recipes.infer.text import check_prompt
@@ -53,12 +54,12 @@ def generate(
     records = read_prompts(file) if file else {}
     count = NEW_TOKENS if max_new_tokens is None else max_new_tokens
     sampling = Sampling(count, temperature, ignore_eos, seed, top_k, top_p, stop or ())
-    engine, intake = options.start(model, dtype, quantize, quantize_cache, cache_tokens)
+    engine, intake = load_engine(model, dtype, quantize, quantize_cache, cache_tokens)
 
     if prompt is not None:
         job = intake.text(prompt, sampling)
         status("Compiling the kernels ...")
-        _print(engine.stream(job))
+        print_as_written(engine.stream(job))
         if count and not job.text:
             _note("The model added no text. Give it the start of a sentence, or ask a question with `chat`.")
         return
@@ -98,7 +99,7 @@ def chat(
         check_prompt(message)
     count = ANSWER_TOKENS if max_new_tokens is None else max_new_tokens
     sampling = Sampling(count, temperature, False, seed, top_k, top_p, stop or ())
-    engine, intake = options.start(model, dtype, quantize, quantize_cache, cache_tokens)
+    engine, intake = load_engine(model, dtype, quantize, quantize_cache, cache_tokens)
     _ = intake.template  # a model without one is refused before anyone types
     status(
         "Compiling the kernels ..." if message else "The first answer waits for the compiler. Ctrl-D ends."
@@ -114,7 +115,7 @@ def chat(
                 raise
             _note(f"Error: {error}")  # the conversation so far is kept
             continue
-        _print(engine.stream(job))
+        print_as_written(engine.stream(job))
         if job.finish_reason == "length":
             _note(f"(The answer was cut off after {len(job.new_tokens)} tokens.)")
         turns.append({"role": "assistant", "content": job.text})
@@ -149,12 +150,6 @@ def _typed_lines() -> Iterator[str]:
             return
         if line.strip():
             yield line.strip()
-
-
-def _print(pieces: Iterable[str]) -> None:
-    for piece in pieces:
-        print(piece, end="", flush=True)
-    print(flush=True)
 
 
 def _note(text: str) -> None:
