@@ -12,6 +12,7 @@ def keep_compiled_code() -> None:
     """Turn on JAX's persistent compilation cache, unless the user has already set it up or turned it off."""
     if jax.config.values["jax_compilation_cache_dir"] is not None:
         return
+    # Beside the tuned tiles of zoo/core/tuned.py.
     root = os.environ.get("ZOO_CACHE_DIR") or platformdirs.user_cache_dir("pallas-zoo", appauthor=False)
     folder = Path(root).expanduser() / "compiled"
     if jax.config.values["jax_enable_compilation_cache"]:

@@ -54,5 +54,4 @@ def answers(model: Model, trials: Sequence[Trial]) -> Iterator[str]:
     engine = Engine(model, max(len(trial.prompt) for trial in trials) + ANSWER_TOKENS)
     for trial in trials:
         job = Generation(trial.prompt, Sampling(ANSWER_TOKENS), model.tokenizer, model.end_tokens)
-        list(engine.run([job]))
-        yield "".join(job.pieces)
+        yield "".join(engine.stream(job))

@@ -30,6 +30,7 @@ from recipes.train.settings import RunSettings
 
 Settings = TypeVar("Settings", bound=RunSettings)
 State = TypeVar("State")
+T = TypeVar("T")
 Metrics = Mapping[str, Any]  # numbers, or arrays that hold one
 
 
@@ -217,7 +218,7 @@ def say(message: str) -> None:
         print(message, flush=True)
 
 
-def on_first_host(work: Callable[[], State]) -> State | None:
+def on_first_host(work: Callable[[], T]) -> T | None:
     """Do something once. The other hosts wait, and fail if it does."""
     _highest_of_hosts(0)  # so that none of them is still reading what is about to change
     try:

@@ -14,7 +14,7 @@ from zoo.tools.plots import BLUE, ORANGE, plot_errors, plot_tiles, plot_times
 
 def launch_of(grid, array_shape, shape, starts):
     block = Block(False, array_shape, shape, np.dtype("float32"), starts and np.array(starts, int), 0)
-    return Launch("kernel", grid, (block,), 0, 0, 0, 1)
+    return Launch("kernel", grid, (block,), 0, 0, 0, 1, np.zeros(0, int))
 
 
 def highlighted(axes):

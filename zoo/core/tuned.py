@@ -63,10 +63,10 @@ class Cutter:
 
     def next_tile(self, size: int, default: int) -> int | None:
         """The tuned tile for the next cut. One that was tuned for other code, with other defaults, lapses."""
-        for cut in self.wanted[len(self.made) :][:1]:
-            if (cut.size, cut.default) == (size, default) and cut.tile != default:
-                return cut.tile
-        return None
+        if len(self.made) >= len(self.wanted):
+            return None
+        cut = self.wanted[len(self.made)]
+        return cut.tile if (cut.size, cut.default) == (size, default) and cut.tile != default else None
 
 
 def cutter_for(target_platform: str, launcher: Callable[..., Any], args: Any, kwargs: Any) -> Cutter | None:

@@ -62,7 +62,7 @@ class Node:
             self.op in _FOLDED
             and (self.is_float or (is_whole and self.op != "div"))
             and self.steps < _LONGEST_FORMULA
-            and self.params.get("dimensions" if self.op == "reshape" else "") is None
+            and (self.op != "reshape" or self.params["dimensions"] is None)  # or it also transposes
             and all(x.is_constant for x in self.inputs)
         )
 

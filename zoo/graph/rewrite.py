@@ -123,9 +123,8 @@ def _body_of(node: Node) -> list[tuple[str, Sequence[Node | None]]]:
     """
     params = node.params
     if node.op == "scan":
-        count = (
-            params["num_consts"] if "num_consts" in params else len(params["ft_in"].unpack()[0])
-        )  # JAX 0.12
+        # JAX 0.12 lists a scan's constants in `ft_in`.
+        count = params["num_consts"] if "num_consts" in params else len(params["ft_in"].unpack()[0])
         return [("jaxpr", node.inputs[:count])]
     if node.op == "while":
         return [("body_jaxpr", node.inputs[params["cond_nconsts"] :][: params["body_nconsts"]])]

@@ -59,10 +59,8 @@ class View:
     def bare(self) -> "View":
         """The same values before any transposes and any casts to float32 that lost nothing."""
         view = View(self.node.plain, self.sides)
-        is_widened = view.node.is_cast and (view.node.inputs[0].dtype.itemsize, view.node.dtype) == (
-            2,
-            "float32",
-        )
+        node = view.node
+        is_widened = node.is_cast and node.inputs[0].dtype.itemsize == 2 and node.dtype == jnp.float32
         return view.operand().bare if is_widened or view.op == "transpose" else view
 
     def operand(self, n: int = 0) -> "View":

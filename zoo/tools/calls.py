@@ -44,10 +44,9 @@ def _array(text: str, default_type: str) -> tuple[str | None, Input]:
     arguments.one_of("The type in --shape", dtype, _TYPES)
     if dtype in arguments.FLOAT_TYPES:
         return match["name"], Input(shape, normal(*shape).draw, dtype)
-    is_mask = dtype == "bool"
-    return match["name"], booleans(*shape) if is_mask else shaped_like(
-        jax.ShapeDtypeStruct(shape, jnp.dtype(dtype))
-    )
+    if dtype == "bool":
+        return match["name"], booleans(*shape)
+    return match["name"], shaped_like(jax.ShapeDtypeStruct(shape, jnp.dtype(dtype)))
 
 
 def _option(text: str) -> tuple[str, Any]:

@@ -33,7 +33,7 @@ def step_position(grid: tuple[int, ...], step: int | Sequence[int] | None) -> tu
     if (
         isinstance(step, Sequence)
         and len(step) == len(grid)
-        and all(map(range.__contains__, map(range, grid), step))
+        and all(i in range(n) for i, n in zip(step, grid, strict=True))
     ):
         return tuple(int(i) for i in step)
     raise ValueError(

@@ -74,7 +74,7 @@ class Launch:
     on_chip_bytes: int
     flops: int
     repeats: int
-    step_flops: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, np.int64), repr=False)
+    step_flops: np.ndarray = dataclasses.field(repr=False)
 
     def moves(self, block: Block) -> np.ndarray:
         """[steps]: whether an input block is loaded before each step, or an output block stored after it."""

@@ -153,11 +153,8 @@ def flops_of(equation: Any) -> int:
     name = equation.primitive.name
     if name == "dot_general":
         (contracted, _), _ = equation.params["dimension_numbers"]
-        return (
-            2
-            * equation.outvars[0].aval.size
-            * math.prod(equation.invars[0].aval.shape[d] for d in contracted)
-        )
+        depth = math.prod(equation.invars[0].aval.shape[d] for d in contracted)
+        return 2 * equation.outvars[0].aval.size * depth
     if name == "ragged_dot_general":
         return 2 * equation.invars[0].aval.size * equation.outvars[0].aval.shape[-1]
     if name == "conv_general_dilated":

@@ -90,9 +90,9 @@ class Tuning(Tabular):
             ]
             for c in self.candidates
         ]
-        return ["tiles", "ms", "time / default", ""], rows + [["", "", "", "out of time"]] * (
-            not self.finished
-        )
+        if not self.finished:
+            rows.append(["", "", "", "out of time"])
+        return ["tiles", "ms", "time / default", ""], rows
 
 
 def tune(fn: Callable[..., Any] | str, /, *args: Any, max_seconds: float = 30, **kwargs: Any) -> Tuning:
