@@ -1,4 +1,4 @@
-"""Every Python example in the README and the docs runs as it stands, top to bottom within its page."""
+"""The README and the docs: each page's Python examples run as they stand, and every export is described."""
 
 import os
 import re
@@ -8,6 +8,9 @@ import textwrap
 from pathlib import Path
 
 import pytest
+
+import zoo
+from zoo.core import registry
 
 ROOT = Path(__file__).parent.parent
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("*/README.md")]
@@ -30,3 +33,10 @@ def test_examples_run(page, tmp_path):
     env = os.environ | {"ZOO_CACHE_DIR": str(tmp_path), "PYTHONPATH": str(page.with_name("src"))}
     done = subprocess.run([sys.executable, script], cwd=tmp_path, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_every_export_is_an_operator_or_in_the_reference():
+    page = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
+    described = re.findall(r"^(?::::|##) zoo\.(\w+)$", page, re.MULTILINE)
+    operators = [op.name for op in registry.operators() if op.is_built_in]
+    assert sorted(described + operators) == sorted(zoo.__all__)

@@ -15,10 +15,11 @@ from zoo.tools.plots import plot_tiles
 
 _CATALOGUE = """# Operators
 
-`zoo.NAME` has the arguments, the layout and the results of `torch.nn.functional.NAME` or `torch.NAME`, on
-JAX or NumPy arrays. Every operator takes float32, bfloat16 and float16, sums in float32, accepts any shape,
-and works under `jit`, `grad`, `vmap`, `checkpoint`, `scan` and `shard_map`. There is no `inplace`, and
-`axis=` is accepted wherever `dim=` is. The examples assume `import jax, jax.numpy as jnp, zoo`.
+Where PyTorch has `torch.nn.functional.NAME` or `torch.NAME`, `zoo.NAME` has its arguments, layout and
+results, on JAX or NumPy arrays. There is no `inplace`, `axis=` is accepted wherever `dim=` is, and an
+operator's page lists any other difference. Every operator takes float32, bfloat16 and float16, sums in
+float32, accepts any shape, and works under `jit`, `vmap`, `checkpoint`, `scan` and `shard_map`. All but
+[four for inference](../limits.md) work under `grad`. The examples assume `import jax, jax.numpy as jnp, zoo`.
 """
 
 
@@ -55,7 +56,6 @@ def _page(op: Operator, folder: Path) -> str:
             sections[section.title or "Note"] = value.contents
         else:
             sections[section.kind.value.capitalize()] = "\n\n".join(item.description for item in value)
-    sections.setdefault("Differences from PyTorch", "None, beyond [those of every operator](index.md).")
     sections |= {"Tiling": _tiling(op, folder), "Targets": _targets(op), "Source": _source(op)}
     body = [f"## {title}\n\n{text}" for title, text in sections.items()]
     return "\n\n".join([f"# {op.name}", f"```python\n{_signature(op)}\n```", *description, *body]) + "\n"
@@ -84,9 +84,10 @@ def _targets(op: Operator) -> str:
     chips = ", ".join(chip.title for chip in CHIPS.values())
     if devices := op.cases.benchmarks[0].devices:
         chips += f", on a mesh of {devices} devices. [Several devices](../collectives.md) shows it in use"
+    passes = "Forward and backward, it" if op.cases.benchmarks[0].grad else "It has no gradient, and"
     return (
         f"It runs on a CPU, where `zoo check {op.name}` tests it in {len(op.cases.checks)} "
-        f"cases. Forward and backward, it [compiles for](../accelerators.md) {chips}."
+        f"cases. {passes} [compiles for](../accelerators.md) {chips}."
     )
 
 
