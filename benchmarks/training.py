@@ -4,6 +4,7 @@ python benchmarks/training.py [PICTURE.png]
 """
 
 import sys
+from typing import Any
 
 import jax
 import numpy as np
@@ -31,7 +32,7 @@ VARIANTS = {
 }
 
 
-def measure(settings, text, vocabulary):
+def measure(settings: Settings, text: str, vocabulary: Vocabulary) -> tuple[np.ndarray, int, int]:
     """The losses, and a device's bytes for the state and for the values inside a step."""
     config = model.new_config(settings, vocabulary.size)
     layout, data = (
@@ -40,7 +41,7 @@ def measure(settings, text, vocabulary):
     )
     state, update = start(layout, model.new_params(config, settings.seed))
 
-    def inputs(step):
+    def inputs(step: int) -> tuple[Any, ...]:
         batches = data.batches(settings.seed, step, settings.accumulate, settings.batch_size)
         return {}, layout.place_batch(batches), np.int32(step)
 
@@ -52,7 +53,7 @@ def measure(settings, text, vocabulary):
     return np.array(losses), held, update.memory_analysis().temp_size_in_bytes
 
 
-def main():
+def main() -> None:
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 2)
     text = read_text(None)[:100_000]

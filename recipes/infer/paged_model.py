@@ -24,7 +24,7 @@ from recipes.models.layers import Layers, Params
 PAGE_SIZE = 32
 CHUNK = 128
 ROWS = (1, 8, 32)
-_HEAD_TILE = 1024  # every tile of a matrix's rows divides this
+_HEAD_TILE = 1024  # a multiple of this many rows is cut into whole tiles
 
 Pools = tuple[Any, Any]  # a layer's keys and values, each [pages, key heads, page size, head_dim]
 

@@ -125,6 +125,16 @@ def test_padding_and_unwritten_outputs_hold_nan():
     np.testing.assert_array_equal(assert_equals_interpreter(build, jnp.ones(10)), [np.nan, 4, np.nan])
 
 
+def test_outputs_start_as_nan_and_are_not_copies_of_one_array():
+    def kernel(x_ref, a_ref, b_ref):
+        a_ref[...], b_ref[...] = x_ref[...], -x_ref[...]
+
+    x, spec = jnp.ones((512, 512)), pl.BlockSpec((128, 512), lambda i: (i, 0))
+    call = zoo.pallas_call(kernel, [x, x], grid=3, in_specs=[spec], out_specs=[spec, spec])
+    assert all(np.isfinite(y[:384]).all() and np.isnan(y[384:]).all() for y in call(x))
+    assert not re.search(r"f32\[512,512\]\S* copy\(", call.lower(x).compile().as_text())
+
+
 def test_overlapping_blocks_with_padding():
     def kernel(x, out):
         out[...] = x[:4] + x[2:]

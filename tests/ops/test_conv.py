@@ -41,7 +41,7 @@ def test_tiles_do_not_grow_with_the_image(platform):
         arrays = shaped(1, 8, side, side), shaped(8, 8, 3, 3)
         return zoo.explain(lambda x, w: zoo.conv2d(x, w, padding=1), *arrays, platform=platform).on_chip_bytes
 
-    assert on_chip_bytes(1024) <= 1.1 * on_chip_bytes(256)
+    assert on_chip_bytes(2048) <= 1.1 * on_chip_bytes(1024)
 
 
 @pytest.mark.parametrize("platform", ["cpu", "tpu", "gpu"])

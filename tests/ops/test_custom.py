@@ -106,3 +106,8 @@ def test_bad_functions_and_arguments_are_refused():
         zoo.elementwise(gated)(x, jnp.ones(3))
     with pytest.raises(ValueError, match="extra 0 must broadcast"):
         zoo.gemm(dense_silu)(x, x.T, jnp.ones(4))
+
+
+def test_an_operator_belongs_to_the_module_of_its_function():
+    """The registry tells two plug-ins with one name apart by this."""
+    assert zoo.elementwise(lambda x: x).__module__ == __name__

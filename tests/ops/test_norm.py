@@ -160,3 +160,10 @@ def test_any_shape_matches_the_reference(name, batch, group, pixels, channels_la
     if name == "batch_norm":
         options["training"] = True
     assert check_case(find(name), Case("drawn", x, *args, **options)).comparisons
+
+
+@pytest.mark.parametrize("rest", [(), (False,)])
+def test_the_instance_norm_reference_takes_positional_arguments(rest):
+    arrays = Case("", normal(2, 3, 5), normal(3), normal(3, mean=5), normal(3), normal(3)).arrays()
+    expected = zoo.instance_norm(*arrays, *rest)
+    np.testing.assert_allclose(zoo.reference.instance_norm(*arrays, *rest), expected, atol=1e-5)

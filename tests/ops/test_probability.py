@@ -229,3 +229,9 @@ def test_dropout_needs_no_key_where_nothing_is_random():
 def test_dropout_refuses_bad_arguments(options, error, message):
     with pytest.raises(error, match=message):
         zoo.dropout(floats([1, 2]), **options)
+
+
+@pytest.mark.parametrize("name", ["softmax", "log_softmax"])
+def test_the_reference_has_the_same_default_dim(name):
+    x = jnp.arange(8.0).reshape(2, 4)
+    np.testing.assert_allclose(getattr(zoo.reference, name)(x), getattr(zoo, name)(x), atol=1e-6)

@@ -33,6 +33,17 @@ def test_ties_go_to_the_even_code():
     np.testing.assert_array_equal(codes, [127, 0, 2, 2, 0, -2, -2, 0])
 
 
+@pytest.mark.parametrize("rows", [1, 8])
+@pytest.mark.parametrize("size", [1e-30, 1.0, 1e30])
+def test_digits_keep_small_inputs_beside_an_outlier(rows, size):
+    x, weight = (np.random.default_rng(0).standard_normal((n, 200), np.float32) for n in (rows, 30))
+    x[:, 0], weight[:, 0] = 2000, 0
+    x[1:2] = 0
+    quantized = zoo.quantize(weight)
+    exact = np.float64(x * size) @ np.float64(zoo.dequantize(quantized)).T
+    np.testing.assert_allclose(zoo.quantized_linear(x * size, quantized), exact, rtol=0, atol=2e-4 * size)
+
+
 def test_integer_sums_are_exact_and_never_overflow():
     x = jnp.full((1, 2**18), 127.0)  # the whole sum is above 2³¹
     y = zoo.quantized_linear(x, zoo.quantize(x), quantize_input=True)

@@ -1,7 +1,7 @@
 """The GPU back end.
 
 JAX has deprecated its Triton back end, but it is the only one that compiles a portable kernel body:
-Mosaic GPU has no `jnp.dot`. Nothing else in the zoo names Triton, so a replacement starts here.
+Mosaic GPU has no `jnp.dot`. Nothing else in the zoo imports it, so a replacement starts here.
 """
 
 import warnings

@@ -14,8 +14,6 @@ from zoo.core import internals
 from zoo.core.runner import run_grid
 from zoo.core.simulator import TPU_SIMULATOR, simulate
 
-__all__ = ["GRID_RUNNER", "TPU_SIMULATOR"]
-
 GRID_RUNNER = "grid runner"
 
 

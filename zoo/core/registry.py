@@ -119,7 +119,9 @@ def find(name: str) -> Operator:
 class References:
     """Each operator's plain `jax.numpy` reference, under the operator's name and with its arguments.
 
-    Code that takes its operators from a variable runs on the kernels or on the references alike.
+    Code that takes its operators from a variable runs on the kernels or on the references alike. A reference
+    checks little, computes in the type of its input whatever `dtype` says, and may lack the options that the
+    operator refuses.
 
     Examples:
         >>> [float(ops.softmax(jnp.zeros(4), dim=-1)[0]) for ops in (zoo, zoo.reference)]

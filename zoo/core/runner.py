@@ -7,11 +7,13 @@ blocks that the kernel stores to, so its time grows with the work.
 
 import functools
 import math
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.extend.core import subjaxprs
@@ -86,7 +88,12 @@ def _margins(mapping: Any) -> list[tuple[int, int]]:
 
 
 def run_grid(
-    *args: Array, jaxpr: Any, grid_mapping: Any, input_output_aliases: Sequence[tuple[int, int]], **_: Any
+    *args: Array,
+    jaxpr: Any,
+    grid_mapping: Any,
+    input_output_aliases: Sequence[tuple[int, int]],
+    name: str | None,
+    **_: Any,
 ) -> list[Array]:
     """Execute a traced `pallas_call`, given its operands and its parameters."""
     for feature in _unsupported(jaxpr, grid_mapping):
@@ -116,7 +123,7 @@ def run_grid(
     buffers = {}
     for i, margin in margins.items():
         aval = mappings[i].array_aval
-        array = inputs[i] if i < len(inputs) else uninitialized_value(aval.shape, aval.dtype)
+        array = inputs[i] if i < len(inputs) else _fresh_output(aval, f"{name} {i}")
         buffers[i] = lax.pad(array, uninitialized_value((), aval.dtype), [(*pair, 0) for pair in margin])
 
     # "Discharging" turns a kernel that stores to refs into a pure function from blocks to blocks.
@@ -159,6 +166,18 @@ def run_grid(
         return _as_type(lax.slice(buffers[home[i]], before, ends), mappings[i].array_aval.dtype)
 
     return [unpadded(i) for i in outputs]
+
+
+def _fresh_output(aval: Any, label: str) -> Array:
+    """An array of NaN, or of the least integer.
+
+    XLA fills one array for all that look alike, and then copies it on a single core. A NaN has spare bits,
+    so the label goes there to tell the arrays apart.
+    """
+    if aval.dtype != jnp.float32:
+        return uninitialized_value(aval.shape, aval.dtype)
+    bits = np.uint32(0x7FC00000 | zlib.crc32(label.encode()) % 2**22)
+    return lax.broadcast(bits.view(np.float32), aval.shape)
 
 
 def _read(buffer: Array, start: Sequence[Array], mapping: Any) -> Array:

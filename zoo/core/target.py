@@ -11,7 +11,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from zoo.core.config import override, settings
-from zoo.core.lowering import GRID_RUNNER, TPU_SIMULATOR
+from zoo.core.lowering import GRID_RUNNER
+from zoo.core.simulator import TPU_SIMULATOR
 from zoo.core.tiles import Axis
 from zoo.core.tuned import Cut, Cutter, cutter_for
 

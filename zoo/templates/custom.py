@@ -198,7 +198,7 @@ def _name(fn: Callable[..., Any]) -> str:
 
 def _named_like(fn: Callable[..., Any], operator: Callable[..., Any]) -> Callable[..., Any]:
     operator.__name__ = operator.__qualname__ = _name(fn)
-    operator.__doc__ = fn.__doc__
+    operator.__doc__, operator.__module__ = fn.__doc__, getattr(fn, "__module__", None) or __name__
     return compiled(operator)
 
 

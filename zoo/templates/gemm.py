@@ -102,6 +102,9 @@ def product_gradients(a: Array, b: Array, dc: Array, *, name: str) -> tuple[Arra
 
 def _tiles(target: Target, rows: int, cols: int, depth: int) -> tuple[Axis, Axis, Axis]:
     """Large tiles reuse each loaded element more often. The chip's memory sets the limit."""
-    want_m, want_n, want_k = target.pick(cpu=(1024, 1024, 2048), tpu=(512, 512, 512), gpu=(64, 128, 32))
+    # A CPU copies each tile before a product, unless it is the whole array. With few rows that copy costs
+    # as much as the product, so a matrix that is no larger than a tile is left in one piece.
+    wide = 1024 if rows > 128 or cols * depth > 2**21 else max(cols, 1024)
+    want_m, want_n, want_k = target.pick(cpu=(1024, wide, 2048), tpu=(512, 512, 512), gpu=(64, 128, 32))
     m = target.split(rows, want_m, matrix=True)
     return m, target.split(cols, want_n, matrix=True), target.split(depth, want_k, matrix=True)

@@ -22,7 +22,7 @@ from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.experimental import pallas as pl
 
 
@@ -57,6 +57,14 @@ class Side:
         read = self.outputs + self.reach // self.phases - self.padding // self.phases
         least = max(self.outputs, read, pl.cdiv(self.padding + self.inputs, self.phases))
         return least + -least % self.pitch_multiple
+
+    def pile(self, x: Array, phase: int, axis: int, fill: float) -> Array:
+        """One pile of the padded input, along `axis`."""
+        first = (phase - self.padding) % self.phases
+        x = lax.slice_in_dim(x, min(first, self.inputs), None, self.phases, axis)
+        before, widths = min((first + self.padding) // self.phases, self.pitch), [(0, 0)] * x.ndim
+        widths[axis] = (before, self.pitch - before - x.shape[axis])
+        return jnp.pad(x, widths, constant_values=fill)
 
     def visited(self) -> np.ndarray:
         """[outputs, taps]: the input that each tap reads. Padding is below 0, or `inputs` and above."""
@@ -107,6 +115,20 @@ class Window:
         x = x.reshape(*x.shape[:2], *(n for side in self.sides for n in (side.pitch, side.phases)))
         x = x.transpose(1, *range(3, x.ndim, 2), 0, *range(2, x.ndim, 2))
         return x.reshape(len(x), self.phases, self.length)
+
+    def piles_end_to_end(self, x: Array, fill: float, spare: int) -> Array:
+        """`inputs_to_line` as [channels, phases × length], with at least `spare` more elements of `fill`.
+
+        This cuts out each pile in turn, which suits a few of them.
+        """
+        channels, pitch, rows = x.shape[1], self.sides[-1].pitch, []
+        for phase in np.ndindex(self.each("phases")):
+            pile = x.swapaxes(0, 1)
+            for axis, (side, n) in enumerate(zip(self.sides, phase, strict=True), start=2):
+                pile = side.pile(pile, n, axis, fill)
+            rows.append(lax.collapse(pile, 1, -1))
+        rows.append(jnp.full((channels, pl.cdiv(spare, pitch), pitch), fill, x.dtype))
+        return lax.collapse(jnp.concatenate(rows, axis=1), 1)
 
     def line_to_inputs(self, line: Array) -> Array:
         """[phases, channels, length] to [batch, channels, *inputs]."""

@@ -35,6 +35,8 @@ from zoo.templates.window import Window
 # A sweep adds three axes to the end of its caller's grid.
 PHASE, POSITION, STEP = -3, -2, -1
 
+LONGEST_RUN = 49  # of taps in one step, on a CPU
+
 
 @dataclasses.dataclass(frozen=True)
 class Source(Operand):
@@ -72,7 +74,7 @@ class Sweep:
         owner = phase if backward else np.zeros_like(phase)  # the phase of the result that a tap adds to
 
         counts = np.bincount(owner, minlength=window.phases if backward else 1)
-        longest = min(target.pick(cpu=49, tpu=1, gpu=1), target.max_tile or math.inf)
+        longest = min(target.pick(cpu=LONGEST_RUN, tpu=1, gpu=1), target.max_tile or math.inf)
         self.run = max(n for n in range(1, int(longest) + 1) if not (counts % n).any())
         taps = np.zeros((len(counts), counts.max()), np.int64)
         taps[np.arange(counts.max()) < counts[:, None]] = np.argsort(owner, kind="stable")
@@ -84,11 +86,16 @@ class Sweep:
         self._halo = target.pick(cpu=0, tpu=untuned.split(2**20, 256).tile, gpu=0)
         tile = target.split(window.length, want, matrix=True).tile
         self.positions = Axis(window.length, tile + -tile % (self._halo or 1))
+        self._end = int(self._offsets.max()) + self.positions.count * self.positions.tile + self._halo
 
     def to_line(self, images: Array, fill: float = 0) -> Array:
         """The images that this pass reads, as [channels, length]."""
         if self.backward:
             return self.window.outputs_to_line(images, fill)
+        if self.target.platform == "cpu" and self.window.phases <= 4:
+            # XLA's one loop for all the piles and the margin divides at every element, and is 3 times slower.
+            spare = self._end - self.window.phases * self.window.length
+            return self.window.piles_end_to_end(images, fill, max(spare, 0))
         return lax.collapse(self.window.inputs_to_line(images, fill), 1)
 
     def result(self, *rows: int, dtype: Any) -> ShapeDtypeStruct:
@@ -183,10 +190,9 @@ class Sweep:
         *squeezed, rows = source.block
         tile, halo = self.positions.tile, self._halo
         *_, height, length = source.array.shape
-        end = int(self._offsets.max()) + self.positions.count * tile + halo
         widths = [
             (0, Axis(height, rows).count * rows - height),
-            (self._margin, max(0, end - self._margin - length)),
+            (self._margin, max(0, self._end - self._margin - length)),
         ]
         array = jnp.pad(source.array, [(0, 0)] * len(squeezed) + widths, constant_values=source.fill)
 

@@ -26,6 +26,7 @@ from zoo.core.tiles import store, widen
 from zoo.ops.nn.cases import avg_pool as cases
 from zoo.templates.window import Side, Window, patches
 from zoo.templates.window_arguments import Sizes, from_batch, pooling_flops, pooling_sides, to_batch
+from zoo.templates.window_batches import mapped_over_images
 from zoo.templates.window_sweep import Source, channel_by_channel
 
 
@@ -68,6 +69,7 @@ def _divisors(window: Window, count_include_pad: bool, divisor_override: int | N
 
 
 @per_target
+@mapped_over_images
 def _average(target: Target, window: Window, x: Array, divisors: Array) -> Array:
     sweep, rows = channel_by_channel(target, window, x.shape[1])
     (y,) = sweep.fold(
@@ -84,6 +86,7 @@ def _average(target: Target, window: Window, x: Array, divisors: Array) -> Array
 
 
 @per_target
+@mapped_over_images
 def _share_out(target: Target, window: Window, dy: Array, divisors: Array) -> Array:
     sweep, rows = channel_by_channel(target, window, dy.shape[1], backward=True)
 

@@ -69,8 +69,11 @@ def batch_norm_reference(
     return (y, *lax.stop_gradient(stats)) if return_stats else y
 
 
-def instance_norm_reference(input: Array, *, use_input_stats: bool = True, **options: Any) -> Any:
-    return batch_norm_reference(input, training=use_input_stats, each_image=True, **options)
+def instance_norm_reference(input: Array, *args: Any, **options: Any) -> Any:
+    """The arguments are those of batch_norm, in which `use_input_stats` is called `training`."""
+    if len(args) < 5:
+        options["training"] = options.pop("use_input_stats", True)
+    return batch_norm_reference(input, *args, each_image=True, **options)
 
 
 def group_norm_reference(

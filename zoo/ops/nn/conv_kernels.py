@@ -12,6 +12,9 @@ In a *depthwise* convolution each group has one channel, and those products woul
 fill a tile's rows with groups instead, and multiply element by element.
 """
 
+import functools
+import math
+
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
 
@@ -19,7 +22,8 @@ from zoo.core.launch import Ids, Operand, Refs
 from zoo.core.target import Target, per_target
 from zoo.core.tiles import Axis, dot, load, store, widen
 from zoo.templates.window import Window
-from zoo.templates.window_sweep import POSITION, STEP, Source, Sweep, channel_by_channel
+from zoo.templates.window_batches import mapped_over_images, sum_over_images
+from zoo.templates.window_sweep import LONGEST_RUN, POSITION, STEP, Source, Sweep, channel_by_channel
 
 
 @per_target
@@ -31,7 +35,8 @@ def convolve(
     Backward, the images have the weight's output channels and the result has its input channels.
     """
     kernel = _depthwise if _is_depthwise(weight.shape) else _dense
-    return kernel(target, window, x, weight.swapaxes(1, 2) if backward else weight, bias, backward, name)
+    weight = weight.swapaxes(1, 2) if backward else weight
+    return kernel(target, window, x, weight=weight, bias=bias, backward=backward, name=name)
 
 
 @per_target
@@ -40,7 +45,8 @@ def weight_gradient(
 ) -> Array:
     """The gradient of a weight of this shape, from the images at the window's inputs and outputs."""
     kernel = _depthwise_weight_gradient if _is_depthwise(shape) else _dense_weight_gradient
-    return kernel(target, window, x, dy, shape, name)
+    launcher = functools.partial(kernel, target, shape=shape, name=name)
+    return sum_over_images(target, launcher, window, x, dy, shape=shape).astype(x.dtype)
 
 
 def _is_depthwise(shape: tuple[int, ...]) -> bool:
@@ -51,7 +57,16 @@ def _is_depthwise(shape: tuple[int, ...]) -> bool:
 def _dense_tiles(
     target: Target, window: Window, outputs: int, inputs: int, backward: bool = False
 ) -> tuple[Sweep, Axis, Axis]:
-    want_o, want_c, want_p = target.pick(cpu=(512, 128, 1024), tpu=(256, 256, 1024), gpu=(64, 32, 128))
+    # A CPU copies each tile of the weight before a product, unless it is the only one. So it takes many
+    # channels, and then as many positions as keep the patch and the result within 8 MB each.
+    taps = min(math.prod(window.each("taps")), LONGEST_RUN)
+    channels = 4608 // taps
+    positions = max(512, 2**21 // max(min(inputs, channels) * taps, outputs, 1))
+    if backward and window.phases > 1:  # the taps come one by one, and each reads the same stretch again
+        positions = max(1024, 2**17 // max(inputs, 1))
+    want_o, want_c, want_p = target.pick(
+        cpu=(2048, channels, positions), tpu=(256, 256, 1024), gpu=(64, 32, 128)
+    )
     sweep = Sweep(target, window, backward=backward, want=want_p)
     return sweep, target.split(outputs, want_o, matrix=True), target.split(inputs, want_c, matrix=True)
 
@@ -61,8 +76,9 @@ def _patch(tiles: list[Array]) -> Array:
     return tiles[0] if len(tiles) == 1 else lax.collapse(jnp.stack(tiles, axis=1), 0, 2)
 
 
+@mapped_over_images
 def _dense(
-    target: Target, window: Window, x: Array, weight: Array, bias: Array | None, backward: bool, name: str
+    target: Target, window: Window, x: Array, *, weight: Array, bias: Array | None, backward: bool, name: str
 ) -> Array:
     groups, outputs, inputs, _ = weight.shape
     sweep, rows, depth = _dense_tiles(target, window, outputs, inputs, backward)
@@ -127,13 +143,13 @@ def _dense_weight_gradient(
     lines = sweep.to_line(x)
     lines = lines.reshape(groups, inputs, lines.shape[1])
     dy = sweep.window.outputs_to_line(dy).reshape(groups, outputs, sweep.positions.size)
-    steps, tile = sweep.taps.shape[1], (rows.tile, depth.tile * sweep.run)
+    steps, tile = sweep.taps.shape[1], (depth.tile * sweep.run, rows.tile)
 
     def step(ids: Ids, refs: Refs, total: Array) -> Array:
         patch = _patch([_without_gaps(sweep, ids, refs, tile) for tile in refs.x])
-        return total + dot(sweep.positions.mask(refs.dy[...], ids[POSITION], 1), patch, transpose_b=True)
+        return total + dot(patch, sweep.positions.mask(refs.dy[...], ids[POSITION], 1), transpose_b=True)
 
-    result = ShapeDtypeStruct((groups, steps, outputs, inputs * sweep.run), x.dtype)
+    result = ShapeDtypeStruct((groups, steps, inputs * sweep.run, outputs), jnp.float32)
     (dw,) = sweep.fold(
         lambda: jnp.zeros(tile, jnp.float32),
         step,
@@ -146,9 +162,9 @@ def _dense_weight_gradient(
             "dy": Operand(dy, (None, rows.tile, sweep.positions.tile), lambda g, o, c, f, p, t: (g, o, p)),
             "real": _real_outputs(sweep),
         },
-        outputs={"dw": Operand(result, (None, None, *tile), lambda g, o, c, f, p, t: (g, t, o, c))},
+        outputs={"dw": Operand(result, (None, None, *tile), lambda g, o, c, f, p, t: (g, t, c, o))},
     )
-    return dw.reshape(groups, steps, outputs, inputs, sweep.run).transpose(0, 2, 3, 1, 4).reshape(shape)
+    return dw.reshape(groups, steps, inputs, sweep.run, outputs).transpose(0, 4, 2, 1, 3).reshape(shape)
 
 
 def _groups_as_rows(lines: Array, groups: int) -> Array:
@@ -156,8 +172,9 @@ def _groups_as_rows(lines: Array, groups: int) -> Array:
     return lines.reshape(groups, len(lines) // groups, lines.shape[1]).swapaxes(0, 1)
 
 
+@mapped_over_images
 def _depthwise(
-    target: Target, window: Window, x: Array, weight: Array, bias: Array | None, backward: bool, name: str
+    target: Target, window: Window, x: Array, *, weight: Array, bias: Array | None, backward: bool, name: str
 ) -> Array:
     groups, outputs, inputs, _ = weight.shape
     sweep, rows = channel_by_channel(target, window, groups, backward=backward)
@@ -213,7 +230,7 @@ def _depthwise_weight_gradient(
         terms = [_without_gaps(sweep, ids, refs, load(refs.dy) * widen(tile)) for tile in refs.x]
         return total + lax.concatenate([term.sum(axis=1, keepdims=True) for term in terms], 1)
 
-    result = ShapeDtypeStruct((outputs, sweep.taps.shape[1], groups, sweep.run), x.dtype)
+    result = ShapeDtypeStruct((outputs, sweep.taps.shape[1], groups, sweep.run), jnp.float32)
     (dw,) = sweep.fold(
         lambda: jnp.zeros((rows.tile, sweep.run), jnp.float32),
         step,

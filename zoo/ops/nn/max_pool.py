@@ -27,6 +27,7 @@ from zoo.core.tiles import store, widen
 from zoo.ops.nn.cases import max_pool as cases
 from zoo.templates.window import Window, patches
 from zoo.templates.window_arguments import Sizes, from_batch, pooling_flops, pooling_sides, to_batch
+from zoo.templates.window_batches import mapped_over_images
 from zoo.templates.window_sweep import Source, channel_by_channel
 
 
@@ -60,6 +61,7 @@ def max_pool_reference(
 
 
 @per_target
+@mapped_over_images
 def _largest(target: Target, window: Window, x: Array, *, indices: bool) -> list[Array]:
     """Each window's largest element, and then its index if that is wanted."""
     sweep, rows = channel_by_channel(target, window, x.shape[1])
@@ -94,6 +96,7 @@ def _largest(target: Target, window: Window, x: Array, *, indices: bool) -> list
 
 
 @per_target
+@mapped_over_images
 def _to_winners(target: Target, window: Window, dy: Array, indices: Array) -> Array:
     sweep, rows = channel_by_channel(target, window, dy.shape[1], backward=True)
     numbers = sweep.window.inputs_to_line(_pixel_numbers(window), -1).swapaxes(0, 1)

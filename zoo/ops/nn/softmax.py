@@ -32,8 +32,7 @@ def softmax_reference(
     axis: int | None = None,
     mask: Array | None = None,
 ) -> Array:
-    x = jnp.atleast_1d(input)
-    return jax.nn.softmax(x, axis=axis if dim is None else dim, where=mask).reshape(input.shape)
+    return jax.nn.softmax(jnp.atleast_1d(input), _side(input, dim, axis), where=mask).reshape(input.shape)
 
 
 def _forward(row: Row, x: Array, keep: Array | None = None) -> Array:
@@ -74,12 +73,16 @@ def _input_and_dim(input: Array, dim: int | None, axis: int | None, dtype: Any) 
     if dtype is not None:
         input = jnp.asarray(input).astype(dtype)
     arguments.floats(input=input)
+    return input, _side(input, dim, axis)
+
+
+def _side(input: Array, dim: int | None, axis: int | None) -> int:
     dim = arguments.dim_or_axis(dim, axis)
     if dim is None:
         dim = 0 if input.ndim in (0, 1, 3) else 1
         if input.ndim > 2:
             warnings.warn(f"No dim was given, so dim={dim} is used, as in PyTorch. Pass dim.", stacklevel=2)
-    return input, arguments.dimension(dim, input.ndim)
+    return arguments.dimension(dim, input.ndim)
 
 
 @operator(family="probability", reference=softmax_reference, cases=cases.SOFTMAX, flops=per_element(5))
@@ -122,7 +125,7 @@ def softmax(
 def log_softmax_reference(
     input: Array, dim: int | None = None, dtype: Any = None, *, axis: int | None = None
 ) -> Array:
-    return jax.nn.log_softmax(jnp.atleast_1d(input), axis=axis if dim is None else dim).reshape(input.shape)
+    return jax.nn.log_softmax(jnp.atleast_1d(input), _side(input, dim, axis)).reshape(input.shape)
 
 
 def _log_forward(row: Row, x: Array) -> Array:

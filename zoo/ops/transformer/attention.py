@@ -181,7 +181,8 @@ def scaled_dot_product_attention(
     # As arrays these are traced, so that one compilation serves every value.
     offsets, lengths = (x if x is None or is_array(x) else _as_array(x) for x in (q_offset, kv_lengths))
     arrays: Any = (query, key, value, attn_mask, segment_ids, offsets, lengths, dropout_key)
-    return _attention(options, *arrays, grouped=enable_gqa, return_lse=return_lse)
+    grouped = arguments.flag("enable_gqa", enable_gqa)
+    return _attention(options, *arrays, grouped=grouped, return_lse=arguments.flag("return_lse", return_lse))
 
 
 @compiled

@@ -111,24 +111,24 @@ def flash_backward(
     inputs |= {"out": scores.operand(out, QUERY), "d_out": scores.operand(d_out, QUERY)}
     backward_fold = functools.partial(fold, target, grid=scores.grid, scalars=scores.scalars, inputs=inputs)
 
-    def recompute(ids: Ids, refs: Refs) -> Refs:
+    def recompute(scores: Scores, ids: Ids, refs: Refs) -> Refs:
         """One tile's probabilities and the gradient of its scores, with the tiles that they came from."""
         q, k = scores.load_queries(ids, refs.q), scores.load_keys(ids, refs)
         out, d_out = (scores.load_queries(ids, ref, values=True) for ref in (refs.out, refs.d_out))
         peak, total, d_lse = (
-            scores.queries.mask(getattr(refs, name)[...], ids[QUERY], 0) for name in per_query
+            scores.turn(scores.queries.mask(getattr(refs, name)[...], ids[QUERY], 0)) for name in per_query
         )
         s, slope = scores.tile(ids, refs, q, k)
         p = jnp.exp(s - _finite(peak)) * _reciprocal(total)
-        dp = scores.drop(ids, refs, dot(d_out, scores.load_keys(ids, refs, values=True), transpose_b=True))
-        delta = (widen(d_out) * widen(out)).sum(axis=1, keepdims=True)
+        dp = scores.drop(ids, refs, scores.pairs(d_out, scores.load_keys(ids, refs, values=True)))
+        delta = scores.turn((widen(d_out) * widen(out)).sum(axis=1, keepdims=True))
         ds = p * (dp - delta + d_lse)  # the derivative of log-sum-exp with respect to a score is P too
         return Refs(
             q=q, k=k, d_out=d_out, p=scores.drop(ids, refs, p), ds=ds, d_qk=(ds * slope).astype(q.dtype)
         )
 
     def query_step(ids: Ids, refs: Refs, dq: Array) -> Array:
-        tile = recompute(ids, refs)
+        tile = recompute(scores, ids, refs)
         return dq + dot(tile.d_qk, tile.k)
 
     (dq,) = backward_fold(
@@ -141,10 +141,13 @@ def flash_backward(
         outputs={"dq": scores.operand(like(arrays.q), QUERY)},
     )
 
+    # dK and dV need Pᵀ and dSᵀ. A CPU is slow to multiply by a transposed tile, so it computes them turned.
+    by_key = scores.turned_if(target.platform == "cpu")
+
     def key_step(ids: Ids, refs: Refs, sums: list[Array]) -> list[Array]:
-        tile = recompute(ids, refs)
-        dk = dot(tile.d_qk, tile.q, transpose_a=True)
-        dv = dot(tile.p.astype(tile.d_out.dtype), tile.d_out, transpose_a=True)
+        tile = recompute(by_key, ids, refs)
+        dk = dot(tile.d_qk, tile.q, transpose_a=not by_key.turned)
+        dv = dot(tile.p.astype(tile.d_out.dtype), tile.d_out, transpose_a=not by_key.turned)
         return [sums[0] + dk, sums[1] + dv]
 
     def key_finish(ids: Ids, refs: Refs, sums: list[Array]) -> None:
@@ -170,7 +173,7 @@ def flash_backward(
         output = scores.operand(like(arrays.mask), QUERY, KEY)
 
         def mask_step(ids: Ids, refs: Refs, total: Array) -> Array:
-            ds = recompute(ids, refs).ds
+            ds = recompute(scores, ids, refs).ds
             for dim in (1, 0):
                 ds = ds.sum(axis=dim, keepdims=True) if output.block[dim - 2] == 1 else ds
             return total + ds

@@ -7,6 +7,9 @@ This kernel moves the small codes, and turns one tile at a time into floats on t
 
 If x is rounded to 8 bits too, nothing needs dequantizing: a row's scale is the same all along the sum,
 so the codes are multiplied as integers, and the two scales are applied at the end.
+
+For a few rows, a CPU spends longer on turning codes into floats than on multiplying. It takes the integer
+route without the rounding: each row of x is written as four rows of 8-bit *digits*, which hold 29 bits.
 """
 
 import functools
@@ -23,7 +26,7 @@ from zoo.core.compiled import compiled
 from zoo.core.launch import Ids, Operand, Refs
 from zoo.core.registry import operator
 from zoo.core.target import Target, per_target
-from zoo.core.tiles import Axis, dot, load, store
+from zoo.core.tiles import Axis, dot, load, store, widen
 from zoo.ops.transformer.cases import quantization as cases
 from zoo.ops.transformer.quantize import dequantize_reference, from_int8, quantize_reference, to_int8
 from zoo.ops.transformer.quantized import Quantized, WeightTiles, require_quantized
@@ -42,9 +45,13 @@ def quantized_linear_reference(
     return input @ dequantize_reference(weight).T + (0 if bias is None else bias)
 
 
-def _tiles(target: Target, rows: int, weight: Quantized) -> tuple[Axis, WeightTiles]:
+def _tiles(
+    target: Target, rows: int, weight: Quantized, *, as_codes: bool = False
+) -> tuple[Axis, WeightTiles]:
     # With few rows a dequantized tile is used once, so a CPU should not let it leave the cache.
     on_cpu = (1024, 128, 1024) if rows <= 32 else (1024, 512, 2048)
+    if as_codes:  # nothing is dequantized, and 2 MB of codes is enough work for two cores
+        on_cpu = (1024, 2048 if weight.shape[1] <= 1024 else 1024, 2048)
     want_rows, *want = target.pick(cpu=on_cpu, tpu=(512, 512, 512), gpu=(64, 64, 64))
     return target.split(rows, want_rows, matrix=True), WeightTiles(target, weight, *want)
 
@@ -53,10 +60,29 @@ def _by_row(array: Any, rows: Axis, cols: int, axis: int) -> Operand:
     return Operand(array, (rows.tile, cols), lambda *ids: (ids[ROW], ids[axis]))
 
 
+def _integer_dot(x: Array, codes: Array) -> Array:
+    """A tile's sum is exact in int32. Adding the tiles in float32 lets no length overflow."""
+    contract = (((1,), (1,)), ((), ()))
+    return lax.dot_general(x, codes, contract, lax.Precision.DEFAULT, jnp.int32).astype(jnp.float32)
+
+
+def _dot_by_digits(x: Array, codes: Array) -> Array:
+    """x = peak / 127 · (d₀ + d₁ / 128 + d₂ / 128² + d₃ / 128³), where every digit fits in int8."""
+    peak = jnp.abs(x).max(axis=1, keepdims=True)
+    rest, digits = x / jnp.where(peak == 0, 1, peak) * 127, []
+    for _ in range(4):
+        digits.append(jnp.round(rest))
+        rest = (rest - digits[-1]) * 128
+    sums = jnp.split(_integer_dot(jnp.concatenate(digits).astype(jnp.int8), codes), len(digits))
+    return sum(part / 128**n for n, part in enumerate(sums)) * (peak / 127)
+
+
 @per_target
 def _forward(target: Target, x: Array, x_scales: Any, weight: Quantized, bias: Any, *, dtype: Any) -> Array:
     """With `x_scales`, x holds int8 codes."""
-    rows, w = _tiles(target, len(x), weight)
+    by_digits = target.platform == "cpu" and weight.bits == 8 and x_scales is None and len(x) <= 8
+    as_codes = by_digits or x_scales is not None
+    rows, w = _tiles(target, len(x), weight, as_codes=as_codes)
     inputs = {"x": _by_row(x, rows, w.ins.tile, IN), **w.operands(OUT, IN)}
 
     def per_output(array: Array) -> Operand:
@@ -64,22 +90,24 @@ def _forward(target: Target, x: Array, x_scales: Any, weight: Quantized, bias: A
 
     if x_scales is not None:
         inputs["x_scales"] = Operand(x_scales, (rows.tile, 1), lambda *ids: (ids[ROW], 0))
+    if as_codes:
         inputs["scales"] = per_output(weight.scales)
     if bias is not None:
         inputs["bias"] = per_output(jnp.broadcast_to(bias, w.outs.size))
 
     def step(ids: Ids, refs: Refs, total: Array) -> Array:
         x = w.ins.mask(refs.x[...], ids[IN], 1)
-        if x_scales is None:
-            return total + dot(x, w.load(refs, ids[OUT:]).astype(x.dtype), transpose_b=not w.transposed)
-        # A tile's sum is exact in int32. Adding the tiles in float32 lets no length overflow.
-        contract = (((1,), (1,)), ((), ()))
-        sums = lax.dot_general(x, refs.values[...], contract, lax.Precision.DEFAULT, jnp.int32)
-        return total + sums.astype(jnp.float32)
+        if by_digits:
+            return total + _dot_by_digits(widen(x), refs.values[...])
+        if as_codes:
+            return total + _integer_dot(x, refs.values[...])
+        return total + dot(x, w.load(refs, ids[OUT:]).astype(x.dtype), transpose_b=not w.transposed)
 
     def finish(ids: Ids, refs: Refs, total: Array) -> None:
         if x_scales is not None:
-            total = total * load(refs.x_scales) * load(refs.scales)
+            total = total * load(refs.x_scales)
+        if as_codes:
+            total = total * load(refs.scales)
         store(refs.y, total if bias is None else total + load(refs.bias))
 
     return fold(

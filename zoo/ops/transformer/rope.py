@@ -79,6 +79,7 @@ def rope(
         )
     half = cos.shape[-1]
     arguments.broadcasts_to("cos", cos.shape, (*x.shape[:-1], half))
+    interleaved = arguments.flag("interleaved", interleaved)
     turned, rest = x[..., : 2 * half], x[..., 2 * half :]
     pairs = (
         (turned[..., 0::2], turned[..., 1::2]) if interleaved else (turned[..., :half], turned[..., half:])

@@ -5,6 +5,7 @@ against some keys. Every option of attention (masks, windows, lengths, dropout) 
 All of them use the grid (batch, key head, query head in its group, query tile, key tile).
 """
 
+import copy
 import dataclasses
 from typing import Any, NamedTuple
 
@@ -46,10 +47,13 @@ class Arrays(NamedTuple):
 
 
 class Scores:
-    """The tiling of one attention call on one target."""
+    """The tiling of one attention call on one target.
+
+    A tile of scores has a row for each query, or once `turned` a row for each key.
+    """
 
     def __init__(self, target: Target, options: Options, arrays: Arrays) -> None:
-        self.options, self.arrays = options, arrays
+        self.options, self.arrays, self.turned = options, arrays, False
         self.width = target.whole(arrays.q.shape[-1], matrix=True)
         self.value_width = target.whole(arrays.v.shape[-1], matrix=True)
         widest = max(self.width.tile, self.value_width.tile)
@@ -147,16 +151,32 @@ class Scores:
     def _has_invalid_keys(self) -> bool:
         return self.keys.ragged or self.arrays.lengths is not None
 
+    def turned_if(self, condition: bool) -> "Scores":
+        """The same tiles, perhaps with a row for each key."""
+        scores = copy.copy(self)
+        scores.turned = condition
+        return scores
+
+    def turn(self, x: Array) -> Array:
+        """From [queries or 1, keys or 1] to the way that a tile of scores lies."""
+        return x.T if self.turned else x
+
+    def pairs(self, of_queries: Array, of_keys: Array) -> Array:
+        """The dot product of each query's row with each key's."""
+        a, b = (of_keys, of_queries) if self.turned else (of_queries, of_keys)
+        return dot(a, b, transpose_b=True)
+
     def _positions(self, ids: Ids) -> tuple[Array, Array]:
         """The number of the query and of the key, for each element of the tile."""
         shape = (self.queries.tile, self.keys.tile)
         query = ids[QUERY] * self.queries.tile + lax.broadcasted_iota(jnp.int32, shape, 0)
-        return query, ids[KEY] * self.keys.tile + lax.broadcasted_iota(jnp.int32, shape, 1)
+        key = ids[KEY] * self.keys.tile + lax.broadcasted_iota(jnp.int32, shape, 1)
+        return self.turn(query), self.turn(key)
 
     def tile(self, ids: Ids, refs: Refs, q: Array, k: Array) -> tuple[Array, Array | float]:
         """The scores, -inf where a query may not look, and their derivative with respect to q·k."""
         options = self.options
-        scores = dot(q, k, transpose_b=True) * options.scale
+        scores = self.pairs(q, k) * options.scale
         slope: Array | float = options.scale
         if options.softcap:
             squashed = jnp.tanh(scores / options.softcap)
@@ -166,7 +186,7 @@ class Scores:
         position = query + refs.offsets[ids[BATCH]]
         conditions = []
         if self.arrays.mask is not None:
-            mask = jnp.broadcast_to(load(refs.mask), scores.shape)
+            mask = jnp.broadcast_to(self.turn(load(refs.mask)), scores.shape)
             if self.arrays.mask.dtype == jnp.bool_:
                 conditions.append(mask != 0)
             else:
@@ -180,7 +200,8 @@ class Scores:
         if options.right is not None:
             conditions.append(key <= position + options.right)
         if refs.q_segments is not None:
-            conditions.append(jnp.broadcast_to(refs.q_segments[...], scores.shape) == refs.k_segments[...])
+            of_query, of_key = self.turn(refs.q_segments[...]), self.turn(refs.k_segments[...])
+            conditions.append(jnp.broadcast_to(of_query, scores.shape) == of_key)
         for visible in conditions:
             scores = jnp.where(visible, scores, -jnp.inf)
         return scores, slope
