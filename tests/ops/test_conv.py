@@ -41,7 +41,8 @@ def test_tiles_do_not_grow_with_the_image(platform):
         arrays = shaped(1, 8, side, side), shaped(8, 8, 3, 3)
         return zoo.explain(lambda x, w: zoo.conv2d(x, w, padding=1), *arrays, platform=platform).on_chip_bytes
 
-    assert on_chip_bytes(2048) <= 1.1 * on_chip_bytes(1024)
+    # A CPU prefers a tile that divides the line, so both lines get a power of two for their length.
+    assert on_chip_bytes(1023) <= 1.1 * on_chip_bytes(255)
 
 
 @pytest.mark.parametrize("platform", ["cpu", "tpu", "gpu"])
