@@ -24,6 +24,7 @@ from zoo.core.arguments import FLOAT_TYPES
 from zoo.core.cases import DEVICE_AXIS, Case
 from zoo.core.compiled import is_float
 from zoo.core.registry import Operator, find
+from zoo.core.target import Target
 from zoo.tools.verify import of_floats
 
 # Without these, libtpu asks a cloud metadata server about the machine and reports its uptime.
@@ -161,12 +162,9 @@ def _work(jobs: list[dict[str, Any]]) -> None:
                 _compile_module(job["module"], devices[: job["devices"]])
             else:
                 stage, op = "lowering", find(job["operator"])
-                lowered = lower(
-                    op,
-                    realistic_cases(op)[job["number"]].using(dtype=job["dtype"]),
-                    CHIPS[job["chip"]],
-                    devices,
-                )
+                case, chip = realistic_cases(op)[job["number"]].using(dtype=job["dtype"]), CHIPS[job["chip"]]
+                with Target("tpu" if chip.platform == "tpu" else "gpu").pinned():  # one trace, and not three
+                    lowered = lower(op, case, chip, devices)
                 stage = "compiler"
                 lowered.compile()
         except Exception as failure:

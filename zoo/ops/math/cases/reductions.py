@@ -29,7 +29,7 @@ _NOT_FINITE = Case(
     dim=1,
 )
 _BENCHMARKS = [Case("4096 x 4096", normal(4096, 4096), dim=-1)]
-_LARGE = [Case("all but the channels of an image", normal(8, 21, 513, 513), dim=(0, 2, 3))]
+_LARGE = [Case("all but the channels of an image", normal(8, 21, 520, 512), dim=(0, 2, 3))]
 
 SUM = Cases(
     checks=[

@@ -36,7 +36,7 @@ def _row_norm(parameters: int) -> Cases:
         ],
         benchmarks=[case("64 x 512 x 768", normal(64, 512, 768))],
         large=[
-            case("rows of a million", normal(8, 100, 100, 100), sides=3),
+            case("rows of a million", normal(8, 61, 128, 128), sides=3),
             case("one token", normal(1, 576)),
         ],
     )
