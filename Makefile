@@ -1,7 +1,7 @@
 # Each target installs what it needs. CONTRIBUTING.md says what they are for.
 
 PYTHON ?= python3
-# The newest JAX, and the TPU and GPU compilers that go with it, need Python 3.12 or later.
+# The newest JAX that the zoo takes, and the TPU and GPU compilers that go with it, need Python 3.12 or later.
 NEWER_PYTHON ?= $(firstword $(foreach v,3.12 3.13,$(shell PYENV_VERSION=$(v) python$(v) -c 'import sys; print(sys.executable)' 2>/dev/null)))
 
 BIN := .venv/bin

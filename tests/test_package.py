@@ -2,13 +2,17 @@
 
 import ast
 import doctest
+import re
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import pytest
+from packaging.requirements import Requirement
+from packaging.version import Version
 
 import zoo
 
@@ -22,6 +26,15 @@ def imports(path):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_pip_takes_no_jax_newer_than_ci_tests():
+    """The zoo leans on private and deprecated parts of JAX, which even a small release may remove."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    (allowed,) = (r.specifier for r in map(Requirement, project["dependencies"]) if r.name == "jax")
+    pins = re.findall(r"^jax==([\d.]+)", (ROOT / "constraints.txt").read_text(encoding="utf-8"), re.MULTILINE)
+    newest = max(map(Version, pins))
+    assert newest in allowed and f"{newest.major}.{newest.minor}.{newest.micro + 1}" not in allowed
 
 
 def test_imports_go_one_way():

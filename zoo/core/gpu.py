@@ -1,19 +1,23 @@
 """The GPU back end.
 
-JAX has deprecated its Triton back end, but it is the only one that compiles a portable kernel body:
-Mosaic GPU has no `jnp.dot`. Nothing else in the zoo imports it, so a replacement starts here.
+JAX's Triton back end is the only one that compiles a portable kernel body: Mosaic GPU has no `jnp.dot`.
+JAX 0.12.2 has removed it. Nothing else in the zoo imports it, so a replacement starts here.
 """
 
 import warnings
 from typing import Any
 
+import jax
 from jax.interpreters import mlir
 
-with warnings.catch_warnings():
-    warnings.simplefilter("ignore", DeprecationWarning)
-    from jax.experimental.pallas import triton
+# Under a JAX that is too new the zoo must still import, so that `zoo doctor` can say what to do.
+_DEFAULT = None
+if jax.__version_info__ < (0, 12, 2):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)
+        from jax.experimental.pallas import triton
 
-    _DEFAULT = triton.CompilerParams(num_warps=4, num_stages=2)
+        _DEFAULT = triton.CompilerParams(num_warps=4, num_stages=2)
 
 
 def compiler_params(requested: Any = None) -> Any:
