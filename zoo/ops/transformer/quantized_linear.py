@@ -209,7 +209,7 @@ def quantized_linear(
     *,
     quantize_input: bool = False,
 ) -> Float[Array, "*batch out"]:
-    r"""A fully connected layer with an 8-bit or 4-bit weight, dequantized one tile at a time.
+    r"""A fully connected layer with an 8-bit or 4-bit weight, read one tile at a time.
 
     $$y = x \, \big(s \, (q - z)\big)^\top + b$$
 
