@@ -55,6 +55,7 @@ def attempt(notebooks, number, stub):
 
 
 @pytest.mark.parametrize("number", NUMBERS, ids=named(NUMBERS))
+@pytest.mark.slow
 def test_solution_passes(number, attempt, stub):
     verdict = attempt(find(number).source)
     assert verdict.status == "passed", verdict.details
@@ -67,11 +68,13 @@ def test_stub_is_not_attempted(number, attempt, stub):
 
 
 @pytest.mark.parametrize("number", NUMBERS, ids=named(NUMBERS))
+@pytest.mark.slow
 def test_stub_without_its_raise_does_not_pass(number, attempt, stub):
     assert attempt(stub.replace("raise NotImplementedError", "pass")).status == "not right yet"
 
 
 @pytest.mark.parametrize(("number", "old", "new", "told"), MISTAKES, ids=named(MISTAKES))
+@pytest.mark.slow
 def test_mistake_fails_with_a_useful_message(number, old, new, told, attempt):
     assert old in find(number).source
     verdict = attempt(find(number).source.replace(old, new))
