@@ -9,7 +9,7 @@ INSTALL := -m pip install --quiet --constraint constraints.txt
 INPUTS := pyproject.toml constraints.txt
 PYTEST := -m pytest --quiet --numprocesses auto --maxprocesses 4 $(PYTEST_ARGS)
 
-.PHONY: lab test quick lint parity compile test-newest docs test-site serve-docs bench
+.PHONY: lab test quick lint parity compile compile-gpu test-newest docs test-site serve-docs bench
 
 lab: .venv/has-all
 	$(BIN)/zoo lab $(LAB_ARGS)
@@ -31,6 +31,10 @@ parity: .venv/has-dev .venv/has-peers
 
 compile: .venv/has-all .venv-compile/ready
 	$(BIN)/zoo compile
+
+compile-gpu: .venv/has-all .venv-compile-gpu/ready
+	$(BIN)/zoo compile --chip h100 --env .venv-compile-gpu
+	$(BIN)/zoo compile --chip v5e --chip v6e --lower-only
 
 test-newest: .venv-newest/ready
 	.venv-newest/bin/python $(PYTEST) --dist worksteal tests/core tests/tools/test_check.py tests/tools/test_explain.py
@@ -58,11 +62,15 @@ $(BIN)/python:
 	$(BIN)/python $(INSTALL) --editable ".[$*]"
 	@touch $@
 
+GPU_COMPILER := jax-cuda13-plugin nvidia-cuda-nvcc nvidia-nvvm
+
 # libtpu gets an environment of its own, which only `zoo compile` starts: see docs/accelerators.md.
-.venv-compile/ready: PACKAGES := "jax[tpu]" jax-cuda13-plugin nvidia-cuda-nvcc nvidia-nvvm
+# A failed install is removed, or `zoo compile` would take it for the compilers.
+.venv-compile/ready: PACKAGES := "jax[tpu]" $(GPU_COMPILER)
+.venv-compile-gpu/ready: PACKAGES := $(GPU_COMPILER)
 .venv-newest/ready: PACKAGES := hypothesis pytest pytest-xdist
-.venv-compile/ready .venv-newest/ready: $(INPUTS)
+.venv-compile/ready .venv-compile-gpu/ready .venv-newest/ready: $(INPUTS)
 	@test -n "$(NEWER_PYTHON)" || { echo "Python 3.12 or 3.13 is needed. Name it: make NEWER_PYTHON=/path/to/python"; exit 1; }
 	$(NEWER_PYTHON) -m venv $(@D)
-	$(@D)/bin/python $(INSTALL) --editable . $(PACKAGES)
+	$(@D)/bin/python $(INSTALL) --editable . $(PACKAGES) || { rm -r $(@D); exit 1; }
 	@touch $@

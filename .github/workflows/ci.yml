@@ -23,3 +23,5 @@ jobs:
           cache: pip
           cache-dependency-path: constraints.txt
       - run: bash .ci/run
+        env:
+          NEED_TPU_COMPILER: "1"
