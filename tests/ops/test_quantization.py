@@ -33,10 +33,10 @@ def test_ties_go_to_the_even_code():
     np.testing.assert_array_equal(codes, [127, 0, 2, 2, 0, -2, -2, 0])
 
 
-@pytest.mark.parametrize("rows", [1, 8])
+@pytest.mark.parametrize(("rows", "outs"), [(1, 30), (1, 29), (8, 30)])
 @pytest.mark.parametrize("size", [1e-30, 1.0, 1e30])
-def test_digits_keep_small_inputs_beside_an_outlier(rows, size):
-    x, weight = (np.random.default_rng(0).standard_normal((n, 200), np.float32) for n in (rows, 30))
+def test_few_rows_keep_small_inputs_beside_an_outlier(rows, outs, size):
+    x, weight = (np.random.default_rng(0).standard_normal((n, 200), np.float32) for n in (rows, outs))
     x[:, 0], weight[:, 0] = 2000, 0
     x[1:2] = 0
     quantized = zoo.quantize(weight)

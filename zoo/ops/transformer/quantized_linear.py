@@ -8,8 +8,8 @@ This kernel moves the small codes, and turns one tile at a time into floats on t
 If x is rounded to 8 bits too, nothing needs dequantizing: a row's scale is the same all along the sum,
 so the codes are multiplied as integers, and the two scales are applied at the end.
 
-For a few rows, a CPU spends longer on turning codes into floats than on multiplying. It takes the integer
-route without the rounding: each row of x is written as four rows of 8-bit *digits*, which hold 29 bits.
+For a few rows, a CPU spends longer on storing a dequantized tile than on multiplying by it, so `_route`
+picks a way to the same product that stores none.
 """
 
 import functools
@@ -30,6 +30,7 @@ from zoo.core.tiles import Axis, dot, load, store, widen
 from zoo.ops.transformer.cases import quantization as cases
 from zoo.ops.transformer.quantize import dequantize_reference, from_int8, quantize_reference, to_int8
 from zoo.ops.transformer.quantized import Quantized, WeightTiles, require_quantized
+from zoo.templates import one_row
 from zoo.templates.fold import fold
 from zoo.templates.reduce import sum_like
 from zoo.templates.sheet import like
@@ -45,13 +46,25 @@ def quantized_linear_reference(
     return input @ dequantize_reference(weight).T + (0 if bias is None else bias)
 
 
+def _route(target: Target, rows: int, weight: Quantized) -> str:
+    """How to multiply a tile of floats by a tile of codes."""
+    if target.platform != "cpu" or rows > 8:
+        return "dequantized"
+    if weight.bits == 4:
+        return "lines" if rows == 1 else "dequantized"
+    return "fused" if one_row.applies(target, rows, weight.shape[0]) else "digits"
+
+
 def _tiles(
-    target: Target, rows: int, weight: Quantized, *, as_codes: bool = False
+    target: Target, rows: int, weight: Quantized, route: str = "dequantized"
 ) -> tuple[Axis, WeightTiles]:
+    outs, ins = weight.shape
     # With few rows a dequantized tile is used once, so a CPU should not let it leave the cache.
     on_cpu = (1024, 128, 1024) if rows <= 32 else (1024, 512, 2048)
-    if as_codes:  # nothing is dequantized, and 2 MB of codes is enough work for two cores
-        on_cpu = (1024, 2048 if weight.shape[1] <= 1024 else 1024, 2048)
+    if route == "fused":
+        on_cpu = (1, one_row.outs_per_tile(outs), 2048)
+    elif route != "dequantized":  # 2 MB of codes is enough work for two cores
+        on_cpu = (1024, 2048 if ins <= 1024 else 1024, 2048)
     want_rows, *want = target.pick(cpu=on_cpu, tpu=(512, 512, 512), gpu=(64, 64, 64))
     return target.split(rows, want_rows, matrix=True), WeightTiles(target, weight, *want)
 
@@ -67,7 +80,10 @@ def _integer_dot(x: Array, codes: Array) -> Array:
 
 
 def _dot_by_digits(x: Array, codes: Array) -> Array:
-    """x = peak / 127 · (d₀ + d₁ / 128 + d₂ / 128² + d₃ / 128³), where every digit fits in int8."""
+    """The integer product without the rounding: four rows of 8-bit *digits* hold 29 bits of a row of x.
+
+    x = peak / 127 · (d₀ + d₁ / 128 + d₂ / 128² + d₃ / 128³)
+    """
     peak = jnp.abs(x).max(axis=1, keepdims=True)
     rest, digits = x / jnp.where(peak == 0, 1, peak) * 127, []
     for _ in range(4):
@@ -77,12 +93,26 @@ def _dot_by_digits(x: Array, codes: Array) -> Array:
     return sum(part / 128**n for n, part in enumerate(sums)) * (peak / 127)
 
 
+def _dot_by_lines(row: Array, refs: Refs, groups: Axis, index: Array) -> Array:
+    """One row times 4-bit codes. Adding up 16 lines of bytes is elementwise work, which XLA fuses."""
+    count, _, outs = refs.values.shape
+    lines, zeros = refs.values[...].reshape(count, -1, 16, outs), load(refs.zeros)
+    halves = row.reshape(count, 2, -1, 16, 1)
+    sums = sum(
+        halves[:, half, :, n] * (((widen(lines[:, :, n]) >> 4 * half) & 15) - zeros)
+        for n in range(16)
+        for half in range(2)
+    )
+    scaled = groups.mask(sums * load(refs.scales), index, 0).reshape(-1, outs)
+    return dot(jnp.ones((1, len(scaled)), jnp.float32), scaled)
+
+
 @per_target
 def _forward(target: Target, x: Array, x_scales: Any, weight: Quantized, bias: Any, *, dtype: Any) -> Array:
     """With `x_scales`, x holds int8 codes."""
-    by_digits = target.platform == "cpu" and weight.bits == 8 and x_scales is None and len(x) <= 8
-    as_codes = by_digits or x_scales is not None
-    rows, w = _tiles(target, len(x), weight, as_codes=as_codes)
+    route = _route(target, len(x), weight) if x_scales is None else "integers"
+    as_codes = route in ("integers", "digits")
+    rows, w = _tiles(target, len(x), weight, route)
     inputs = {"x": _by_row(x, rows, w.ins.tile, IN), **w.operands(OUT, IN)}
 
     def per_output(array: Array) -> Operand:
@@ -97,10 +127,14 @@ def _forward(target: Target, x: Array, x_scales: Any, weight: Quantized, bias: A
 
     def step(ids: Ids, refs: Refs, total: Array) -> Array:
         x = w.ins.mask(refs.x[...], ids[IN], 1)
-        if by_digits:
-            return total + _dot_by_digits(widen(x), refs.values[...])
-        if as_codes:
+        if route == "integers":
             return total + _integer_dot(x, refs.values[...])
+        if route == "digits":
+            return total + _dot_by_digits(widen(x), refs.values[...])
+        if route == "lines":
+            return total + _dot_by_lines(widen(x), refs, w.groups, ids[IN])
+        if route == "fused":
+            return total + one_row.dot(x, w.load(refs, ids[OUT:]))
         return total + dot(x, w.load(refs, ids[OUT:]).astype(x.dtype), transpose_b=not w.transposed)
 
     def finish(ids: Ids, refs: Refs, total: Array) -> None:

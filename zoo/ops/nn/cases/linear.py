@@ -27,6 +27,9 @@ LINEAR = Cases(
         ),
         Case("hardware tiles", normal(130, 300), normal(257, 300), normal(257)).using(max_tile=128),
         Case("default tiles", normal(3, 576), normal(1536, 576)).using(max_tile=None),
+        Case("one token, default tiles", normal(1, 2063), normal(34, 2063), normal(34)).using(max_tile=None),
+        Case("one token, bfloat16", normal(1, 21), normal(10, 21), normal(10)).using(dtype="bfloat16"),
+        Case("one token, no outputs", normal(1, 5), normal(0, 5)),
     ],
     benchmarks=[
         Case("1024 tokens, 768 to 3072", normal(1024, 768), normal(3072, 768), normal(3072)),

@@ -1,0 +1,28 @@
+"""One row times a matrix [outs, ins] on a CPU, as in generating a token.
+
+Each weight is used once, so copying a tile of weights, or storing it dequantized, costs as much as the
+product itself. Written as `row @ tile.T`, the product is *fused* by XLA with whatever makes the tile, and
+nothing is stored. There must be a loop over two tiles or more: without one, XLA would also fuse whatever
+makes the row, and do that again for every output.
+"""
+
+import jax
+from jax import Array
+
+from zoo.core.target import Target
+from zoo.core.tiles import widen
+
+
+def applies(target: Target, rows: int, outs: int) -> bool:
+    """Whether to fuse. From JAX 0.11 on, the fused loop is several times slower than the copy."""
+    return target.platform == "cpu" and rows == 1 and outs % 2 == 0 and jax.__version_info__ < (0, 11)
+
+
+def outs_per_tile(outs: int) -> int:
+    """Tiles that are not copied need not fit the cache, so they are wide."""
+    return min(8192, outs // 2)
+
+
+def dot(row: Array, tile: Array) -> Array:
+    """What `tiles.dot` gives with `transpose_b`."""
+    return widen(row) @ widen(tile).T
