@@ -66,7 +66,11 @@ def _tiles(
     elif route != "dequantized":  # 2 MB of codes is enough work for two cores
         on_cpu = (1024, 2048 if ins <= 1024 else 1024, 2048)
     want_rows, *want = target.pick(cpu=on_cpu, tpu=(512, 512, 512), gpu=(64, 64, 64))
-    return target.split(rows, want_rows, matrix=True), WeightTiles(target, weight, *want)
+    row_axis, w = target.split(rows, want_rows, matrix=True), WeightTiles(target, weight, *want)
+    if route == "integers" and target.platform == "gpu":
+        # A GPU sums 32 codes at once. Triton compiles a tile of 16 too, and then counts it twice.
+        w.ins = Axis(ins, max(w.ins.tile, 32))
+    return row_axis, w
 
 
 def _by_row(array: Any, rows: Axis, cols: int, axis: int) -> Operand:
