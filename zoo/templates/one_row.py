@@ -9,20 +9,21 @@ makes the row, and do that again for every output.
 import jax
 from jax import Array
 
-from zoo.core.target import Target
-from zoo.core.tiles import widen
+from zoo.core import tiles
 
 
-def applies(target: Target, rows: int, outs: int) -> bool:
-    """Whether to fuse. From JAX 0.11 on, the fused loop is several times slower than the copy."""
-    return target.platform == "cpu" and rows == 1 and outs % 2 == 0 and jax.__version_info__ < (0, 11)
+def can_fuse(outs: int) -> bool:
+    """Two tiles must divide the outputs. From JAX 0.11 on, the fused loop is far slower than the copy."""
+    return outs % 2 == 0 and jax.__version_info__ < (0, 11)
 
 
 def outs_per_tile(outs: int) -> int:
-    """Tiles that are not copied need not fit the cache, so they are wide."""
+    """Fused tiles are not copied and need not fit the cache, so they are wide."""
     return min(8192, outs // 2)
 
 
-def dot(row: Array, tile: Array) -> Array:
-    """What `tiles.dot` gives with `transpose_b`."""
-    return widen(row) @ widen(tile).T
+def dot(row: Array, tile: Array, *, is_fused: bool) -> Array:
+    """What `tiles.dot` gives with `transpose_b`. Unfused, XLA is faster with the matrix on the left."""
+    if is_fused:
+        return tiles.widen(row) @ tiles.widen(tile).T
+    return tiles.dot(tile, row, transpose_b=True).T

@@ -52,7 +52,7 @@ def _route(target: Target, rows: int, weight: Quantized) -> str:
         return "dequantized"
     if weight.bits == 4:
         return "lines" if rows == 1 else "dequantized"
-    return "fused" if one_row.applies(target, rows, weight.shape[0]) else "digits"
+    return "fused" if rows == 1 and one_row.can_fuse(weight.shape[0]) else "digits"
 
 
 def _tiles(
@@ -138,7 +138,7 @@ def _forward(target: Target, x: Array, x_scales: Any, weight: Quantized, bias: A
         if route == "lines":
             return total + _dot_by_lines(widen(x), refs, w.groups, ids[IN])
         if route == "fused":
-            return total + one_row.dot(x, w.load(refs, ids[OUT:]))
+            return total + one_row.dot(x, w.load(refs, ids[OUT:]), is_fused=True)
         return total + dot(x, w.load(refs, ids[OUT:]).astype(x.dtype), transpose_b=not w.transposed)
 
     def finish(ids: Ids, refs: Refs, total: Array) -> None:
