@@ -37,7 +37,7 @@ compile-gpu: .venv/has-all .venv-compile-gpu/ready
 	$(BIN)/zoo compile --chip v5e --chip v6e --lower-only
 
 test-newest: .venv-newest/ready
-	.venv-newest/bin/python $(PYTEST) --dist worksteal tests/core tests/tools/test_check.py tests/tools/test_explain.py
+	.venv-newest/bin/python $(PYTEST) --dist worksteal tests/backends tests/core tests/tools/test_check.py tests/tools/test_explain.py
 	.venv-newest/bin/python $(PYTEST) --dist worksteal -m "not slow" tests/ops/test_registry.py
 
 docs: .venv/has-dev

@@ -17,7 +17,7 @@ from packaging.version import Version
 import zoo
 
 ROOT = Path(__file__).parent.parent
-LAYERS = {"core": 0, "templates": 1, "ops": 2, "graph": 3, "tools": 3, "cli": 4}
+LAYERS = {"backends": -1, "core": 0, "templates": 1, "ops": 2, "graph": 3, "tools": 3, "cli": 4}
 
 
 def imports(path):

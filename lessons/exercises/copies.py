@@ -8,7 +8,7 @@ import numpy as np
 from jax.extend.core import Literal, jaxprs_in_params
 
 from lessons.grading import Wrong
-from zoo.core.runner import equations
+from zoo.backends.kernel import equations
 
 # What happens ("dma_start", "dma_wait" or "get"), then its refs by name, each followed by its indices.
 Event = tuple[str, list[Any]]

@@ -9,7 +9,7 @@ from jax.experimental.pallas import tpu as pltpu
 from lessons.exercises.copies import audit
 from lessons.exercises.trials import normal
 from lessons.grading import Exercise, Wrong
-from zoo.core.runner import equations
+from zoo.backends.kernel import equations
 from zoo.tools.check import compare
 from zoo.tools.plots import plot_errors
 

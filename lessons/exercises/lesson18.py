@@ -10,7 +10,7 @@ import zoo
 from lessons.checks import holds_at_most, is_own_kernel, matches, stand_ins
 from lessons.exercises.chips import lowers, survives_simulation
 from lessons.grading import Answer, Exercise, Wrong
-from zoo.core.runner import equations
+from zoo.backends.kernel import equations
 
 
 def transpose(x):

@@ -9,7 +9,7 @@ import zoo
 from lessons.checks import holds_at_most, is_own_kernel, moves_at_most
 from lessons.exercises.trials import agrees, normal
 from lessons.grading import Exercise, Wrong
-from zoo.core.runner import equations
+from zoo.backends.kernel import equations
 
 
 def unpack_kernel(bytes_ref, scales_ref, out_ref):

@@ -6,7 +6,7 @@ from jax import lax
 from jax.nn import dot_product_attention, softmax
 
 import zoo
-from zoo.core.runner import equations
+from zoo.backends.kernel import equations
 
 T = 6
 QKV = [(2, 2, T, 4)] * 3  # with equal sides, a mix-up of axes is no shape error

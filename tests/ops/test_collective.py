@@ -13,9 +13,9 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 import zoo
+from zoo.backends.kernel import equations
 from zoo.core.cases import DEVICE_AXIS
 from zoo.core.registry import find
-from zoo.core.runner import equations
 from zoo.core.target import emulated
 from zoo.tools.check import compare, with_gradients
 

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import zoo
-from zoo.core.runner import equations
+from zoo.backends.kernel import equations
 from zoo.core.target import emulated
 
 both_widths = pytest.mark.parametrize("bits", [8, 4])

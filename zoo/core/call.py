@@ -8,9 +8,9 @@ import jax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from zoo.core import gpu
-from zoo.core.lowering import GRID_RUNNER
-from zoo.core.runner import with_position_at_hand
+from zoo.backends import gpu
+from zoo.backends.lowering import ON_CPU
+from zoo.backends.runner import with_position_at_hand
 from zoo.core.target import Target, per_target
 
 
@@ -57,7 +57,7 @@ def pallas_call(kernel: Callable[..., None], out_shape: Any, **options: Any) -> 
 
     @per_target
     def call(target: Target, *args: Any) -> Any:
-        body = with_position_at_hand(kernel, rank) if target.interpret == GRID_RUNNER else kernel
+        body = with_position_at_hand(kernel, rank) if target.interpret in ON_CPU else kernel
         return call_on(target, body, out_shape, **options)(*args)
 
     return jax.jit(lambda *args: call(*args))

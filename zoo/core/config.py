@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-TARGETS = ("auto", "interpret", "tpu-interpret")
+TARGETS = ("auto", "native", "runner", "interpret", "tpu-interpret")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,10 +15,10 @@ from jax import Array, ShapeDtypeStruct
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from zoo.backends.runner import updates_in_place
 from zoo.core.call import call_on
 from zoo.core.compiled import is_float, varying_axes
 from zoo.core.config import settings
-from zoo.core.runner import updates_in_place
 from zoo.core.target import Target
 
 Ids = tuple[Any, ...]

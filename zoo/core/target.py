@@ -10,9 +10,8 @@ import jax
 from jax import lax
 from jax.experimental import pallas as pl
 
+from zoo.backends.lowering import AUTO, ON_CPU, SIMULATOR
 from zoo.core.config import override, settings
-from zoo.core.lowering import GRID_RUNNER
-from zoo.core.simulator import TPU_SIMULATOR
 from zoo.core.tiles import Axis
 from zoo.core.tuned import Cut, Cutter, cutter_for
 
@@ -93,13 +92,14 @@ def _even_tile(size: int, want: int) -> int:
     return pl.cdiv(size, count)
 
 
-def _native(platform: str) -> Target:
-    return Target(platform, GRID_RUNNER if platform == "cpu" else False)
+def _real(platform: str) -> Target:
+    return emulated(platform) if platform == "cpu" else Target(platform)
 
 
 def emulated(platform: str) -> Target:
-    """A platform's tiles and padding on the grid runner, to test or describe them on any CPU."""
-    return Target(platform, GRID_RUNNER)
+    """A platform's tiles and padding on a CPU's back end, to test or describe them on any machine."""
+    asked = settings().target
+    return Target(platform, asked if asked in ON_CPU else AUTO)
 
 
 def pinned_target() -> Target | None:
@@ -110,7 +110,7 @@ def pinned_target() -> Target | None:
     if now.target == "interpret":
         return Target("cpu", True)
     if now.target == "tpu-interpret":
-        return Target("tpu", TPU_SIMULATOR)
+        return Target("tpu", SIMULATOR)
     return None
 
 
@@ -130,9 +130,9 @@ def per_target(fn: Callable[..., T]) -> Callable[..., T]:
         if target := pinned_target():
             return on(target)
         return lax.platform_dependent(
-            cpu=lambda: on(_native("cpu")),
-            tpu=lambda: on(_native("tpu")),
-            default=lambda: on(_native("gpu")),
+            cpu=lambda: on(_real("cpu")),
+            tpu=lambda: on(_real("tpu")),
+            default=lambda: on(_real("gpu")),
         )
 
     return dispatch
@@ -140,4 +140,4 @@ def per_target(fn: Callable[..., T]) -> Callable[..., T]:
 
 def current_target() -> Target:
     """The target of an eager call, on this machine and under the current settings."""
-    return pinned_target() or _native(jax.default_backend())
+    return pinned_target() or _real(jax.default_backend())

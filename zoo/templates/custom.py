@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
+from zoo.backends.kernel import equations
 from zoo.core import arguments
 from zoo.core.compiled import compiled, is_float, vary_together
-from zoo.core.runner import equations
 from zoo.core.tiles import widen
 from zoo.templates.elementwise import apply_elementwise, elementwise_gradients
 from zoo.templates.gemm import multiply_tiles, product_gradients

@@ -23,7 +23,8 @@ from typing import Any
 
 import jax
 
-from zoo.core import arguments, gpu
+from zoo.backends import gpu
+from zoo.core import arguments
 from zoo.core.cases import Case, shaped_like
 from zoo.core.compiled import is_array
 from zoo.core.registry import Operator

@@ -9,10 +9,10 @@ import jax
 import numpy as np
 from jax.experimental import pallas as pl
 
+from zoo.backends.kernel import block_shape
 from zoo.core import arguments
 from zoo.core.compiled import is_array, over_leaves
 from zoo.core.config import override
-from zoo.core.runner import block_sides
 from zoo.core.target import PLATFORMS, current_target, emulated
 from zoo.tools.roofline import Roofline, given_or_measured
 from zoo.tools.steps import Steps, step_through
@@ -257,7 +257,7 @@ def describe_launch(found: Found) -> Launch:
 
 
 def _block(mapping: Any, index: Sequence[Any], steps: int, *, is_output: bool) -> Block:
-    shape, array = block_sides(mapping), mapping.array_aval
+    shape, array = block_shape(mapping), mapping.array_aval
     starts, transfers = None, steps
     if all(i is not None for i in index):
         strides = [

@@ -16,7 +16,7 @@ import jax
 import numpy as np
 from jax.extend.core import Literal
 
-from zoo.core.runner import equations
+from zoo.backends.kernel import equations
 from zoo.tools.tracing import CALLS, flops_of, inner_jaxprs, kernel_name, opened
 
 _VIEWS = {

@@ -13,10 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.interpreters.partial_eval import dce_jaxpr
 
+from zoo.backends.kernel import equations
 from zoo.core import arguments
 from zoo.core.compiled import is_array, over_leaves
 from zoo.core.config import override
-from zoo.core.runner import equations
 from zoo.core.target import current_target
 from zoo.tools.bench import race
 from zoo.tools.explain import Explanation, describe_launch

@@ -16,10 +16,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jax.extend.core import subjaxprs
 
-from zoo.core import internals
-from zoo.core.internals import uninitialized_value
+from zoo.backends import internals
+from zoo.backends.internals import uninitialized_value
+from zoo.backends.kernel import Kernel, block_shape, equations, margins
 
 # Primitives that need real hardware. Interpreted, some of them give wrong answers without a word.
 _REFUSED = {
@@ -27,11 +27,6 @@ _REFUSED = {
     "prng_random_bits": "pltpu.prng_random_bits",
     "get_barrier_semaphore": "pltpu.get_barrier_semaphore",
 }
-
-
-def block_sides(mapping: Any) -> tuple[int, ...]:
-    """The shape of an operand's block, with 1 for a squeezed side."""
-    return tuple(internals.get_block_size(side) for side in mapping.block_shape)
 
 
 def updates_in_place(dtype: Any) -> bool:
@@ -46,7 +41,7 @@ def written_refs(kernel: Any) -> list[bool]:
 
 
 def with_position_at_hand(kernel: Callable[..., None], rank: int) -> Callable[..., None]:
-    """Let a kernel call `pl.program_id` inside a branch or a loop, where `run_grid` could not answer it."""
+    """Let a kernel call `pl.program_id` inside a branch or a loop, where `run` could not answer it."""
 
     def wrapped(*refs: Any, **named_refs: Any) -> None:
         axes: list[Any] = [(pl.program_id(n), pl.num_programs(n)) for n in range(rank)]
@@ -54,13 +49,6 @@ def with_position_at_hand(kernel: Callable[..., None], rank: int) -> Callable[..
             return kernel(*refs, **named_refs)
 
     return functools.update_wrapper(wrapped, getattr(kernel, "func", kernel))
-
-
-def equations(jaxpr: Any) -> Iterator[Any]:
-    """Every equation of a jaxpr, inside its loops and branches too."""
-    yield from jaxpr.eqns
-    for inner in subjaxprs(jaxpr):
-        yield from equations(inner)
 
 
 def _unsupported(kernel: Any, grid_mapping: Any) -> Iterator[str]:
@@ -77,25 +65,9 @@ def _unsupported(kernel: Any, grid_mapping: Any) -> Iterator[str]:
             yield "pltpu.make_async_remote_copy"
 
 
-def _margins(mapping: Any) -> list[tuple[int, int]]:
-    """The padding before and after each side that lets every block lie inside its array."""
-    margins = []
-    shapes = zip(mapping.array_aval.shape, block_sides(mapping), mapping.block_shape, strict=True)
-    for size, tile, side in shapes:
-        before, after = side.padding if isinstance(side, pl.Element) else (0, 0)
-        margins.append((before, after + -(before + size + after) % max(tile, 1)))
-    return margins
-
-
-def run_grid(
-    *args: Array,
-    jaxpr: Any,
-    grid_mapping: Any,
-    input_output_aliases: Sequence[tuple[int, int]],
-    name: str | None,
-    **_: Any,
-) -> list[Array]:
-    """Execute a traced `pallas_call`, given its operands and its parameters."""
+def run(launch: Kernel, *args: Array) -> list[Array]:
+    """Execute a kernel on its operands."""
+    jaxpr, grid_mapping, name = launch.body, launch.mapping, launch.name
     for feature in _unsupported(jaxpr, grid_mapping):
         raise NotImplementedError(
             f"The grid runner cannot run {feature}, which only an accelerator has. "
@@ -111,19 +83,17 @@ def run_grid(
     outputs = range(len(inputs), len(mappings))
 
     # home[i] is the buffer of operand i. An aliased output lives in its input's buffer.
-    home = list(range(len(mappings)))
-    for source, output in input_output_aliases:
-        home[outputs[output]] = source - len(scalars)
+    home = [launch.aliases.get(i, i) for i in range(len(mappings))]
 
     # Padding, fresh outputs and scratch hold NaN, so that a kernel that relies on them shows it.
-    margins: dict[int, list[tuple[int, int]]] = {}
+    padding: dict[int, list[tuple[int, int]]] = {}
     for i, mapping in zip(home, mappings, strict=True):
-        needed = _margins(mapping)
-        margins[i] = [max(pair) for pair in zip(margins.get(i, needed), needed, strict=True)]
+        needed = margins(mapping)
+        padding[i] = [max(pair) for pair in zip(padding.get(i, needed), needed, strict=True)]
     buffers = {}
-    for i, margin in margins.items():
+    for i, margin in padding.items():
         aval = mappings[i].array_aval
-        array = inputs[i] if i < len(inputs) else _fresh_output(aval, f"{name} {i}")
+        array = inputs[i] if i < len(inputs) else fresh_output(aval, f"{name} {i}")
         buffers[i] = lax.pad(array, uninitialized_value((), aval.dtype), [(*pair, 0) for pair in margin])
 
     # "Discharging" turns a kernel that stores to refs into a pure function from blocks to blocks.
@@ -161,14 +131,14 @@ def run_grid(
     buffers |= carry[0]
 
     def unpadded(i: int) -> Array:
-        before = [low for low, _ in margins[home[i]]]
+        before = [low for low, _ in padding[home[i]]]
         ends = [low + size for low, size in zip(before, mappings[i].array_aval.shape, strict=True)]
         return _as_type(lax.slice(buffers[home[i]], before, ends), mappings[i].array_aval.dtype)
 
     return [unpadded(i) for i in outputs]
 
 
-def _fresh_output(aval: Any, label: str) -> Array:
+def fresh_output(aval: Any, label: str) -> Array:
     """An array of NaN, or of the least integer.
 
     XLA fills one array for all that look alike, and then copies it on a single core. A NaN has spare bits,
@@ -181,12 +151,12 @@ def _fresh_output(aval: Any, label: str) -> Array:
 
 
 def _read(buffer: Array, start: Sequence[Array], mapping: Any) -> Array:
-    block = lax.dynamic_slice(buffer, start, block_sides(mapping), allow_negative_indices=False)
+    block = lax.dynamic_slice(buffer, start, block_shape(mapping), allow_negative_indices=False)
     return _as_type(block.reshape(mapping.block_aval.shape), mapping.block_aval.dtype)
 
 
 def _write(buffer: Array, start: Sequence[Array], mapping: Any, block: Array) -> Array:
-    block = _as_type(block.reshape(block_sides(mapping)), buffer.dtype)
+    block = _as_type(block.reshape(block_shape(mapping)), buffer.dtype)
     return lax.dynamic_update_slice(buffer, block, start, allow_negative_indices=False)
 
 

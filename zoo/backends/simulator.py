@@ -9,21 +9,20 @@ from jax import Array
 from jax.experimental import io_callback
 from jax.experimental.pallas import tpu as pltpu
 
-from zoo.core.internals import tpu_interpreter
+from zoo.backends.internals import tpu_interpreter
+from zoo.backends.kernel import Kernel
 
-TPU_SIMULATOR = pltpu.InterpretParams(detect_races=True, num_cores_or_threads=2)
+PARAMS = pltpu.InterpretParams(detect_races=True, num_cores_or_threads=2)
 
 
-def simulate(*args: Array, **params: Any) -> list[Array]:
-    """Run a `pallas_call` on two simulated cores, which share its "parallel" grid axes."""
-    asked = params["compiler_params"]
-    if asked is not None and asked.dimension_semantics is not None:
-        # `vmap` adds grid axes, and the interpreter wants to be told about those too.
-        semantics = ("parallel",) * len(params["grid_mapping"].vmapped_dims) + tuple(
-            asked.dimension_semantics
+def run(kernel: Kernel, *args: Array) -> list[Array]:
+    """Execute a kernel on two simulated cores, which share its "parallel" grid axes."""
+    params = dict(kernel.params)
+    if kernel.semantics is not None:  # the interpreter wants to be told about the axes of `vmap` too
+        params["compiler_params"] = dataclasses.replace(
+            params["compiler_params"], dimension_semantics=kernel.semantics
         )
-        params["compiler_params"] = dataclasses.replace(asked, dimension_semantics=semantics)
-    outputs = tpu_interpreter.interpret_pallas_call(*args, interpret_params=TPU_SIMULATOR, **params)
+    outputs = tpu_interpreter.interpret_pallas_call(*args, interpret_params=PARAMS, **params)
     shapes = [jax.ShapeDtypeStruct(jnp.shape(x), x.dtype) for x in outputs]
     return io_callback(_refuse_races, shapes, list(outputs), ordered=True)
 
