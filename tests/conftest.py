@@ -21,6 +21,9 @@ import jax
 import pytest
 from jax.experimental.pallas import tpu as pltpu
 
+# `make test-released` names its file, which runs it all the same.
+collect_ignore = ["released"]
+
 
 def pytest_collection_finish():
     """Tracing makes many small objects, and Python would spend a tenth of its time looking them over."""

@@ -1,5 +1,5 @@
-# Runs the comparison with PyTorch, and fails if a ratio has grown since the last run that passed.
-name: Benchmarks
+# The checks that take too long for every change.
+name: Nightly
 
 on:
   schedule:
@@ -10,6 +10,21 @@ permissions:
   contents: read
 
 jobs:
+  released:
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+          cache: pip
+          cache-dependency-path: constraints.txt
+      - run: make test-released
+
+  # Runs the comparison with PyTorch, and fails if a ratio has grown since the last run that passed.
   bench:
     runs-on: ubuntu-latest
     timeout-minutes: 60

@@ -1,0 +1,64 @@
+"""The released notebooks still run on today's packages.
+
+Learners keep their answers in their own copies, which an upgrade does not replace. Outputs may change, but
+no cell may raise.
+"""
+
+import os
+import subprocess
+from pathlib import Path
+
+import nbformat
+import pytest
+from jupyter_client import AsyncKernelManager
+from jupyter_client.kernelspec import KernelSpecManager
+from nbclient import NotebookClient
+from nbclient.exceptions import CellExecutionError, CellTimeoutError, DeadKernelError
+from nbconvert.filters import strip_ansi
+
+RELEASE = "63b44028fe974efe44b4be37dff1ded90b9f975d"
+ROOT = Path(__file__).parents[2]
+
+
+def git(*args):
+    return subprocess.check_output(["git", *args], cwd=ROOT, encoding="utf-8", stderr=subprocess.PIPE)
+
+
+def released_notebooks():
+    try:
+        names = git("ls-tree", "-r", "--name-only", RELEASE, "lessons").splitlines()
+    except (OSError, subprocess.CalledProcessError):
+        names = []
+    if not names:
+        pytest.fail(
+            f"The released notebooks come from commit {RELEASE[:7]}, which git cannot find here. "
+            "In a shallow clone, run `git fetch --unshallow`. In a workflow, set `fetch-depth: 0`.",
+            pytrace=False,
+        )
+    return [name for name in names if name.endswith(".ipynb")]
+
+
+def learner_environment(folder):
+    """JAX's default settings in place of the suite's, and folders that hold nobody's progress or tiles."""
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(("JAX_", "XLA_"))}
+    folders = {name: str(folder / name.lower()) for name in ("ZOO_CACHE_DIR", "ZOO_DATA_DIR", "IPYTHONDIR")}
+    return kept | folders | {"JAX_PLATFORMS": "cpu"}
+
+
+@pytest.mark.parametrize("name", released_notebooks(), ids=lambda name: Path(name).stem)
+def test_no_cell_raises(name, tmp_path):
+    # Only the notebook is taken from the release, so `import lessons` finds today's package.
+    notebook = nbformat.reads(git("show", f"{RELEASE}:{name}"), as_version=4)
+    started = []
+    client = NotebookClient(
+        notebook,
+        # With no folders to search, the kernel is this Python, and not one that the user has registered.
+        km=AsyncKernelManager(kernel_spec_manager=KernelSpecManager(kernel_dirs=[])),
+        timeout=300,
+        on_cell_execute=lambda cell, cell_index: started.append(cell),
+    )
+    try:
+        client.execute(cwd=tmp_path, env=learner_environment(tmp_path), cleanup_kc=True)
+    except (CellExecutionError, CellTimeoutError, DeadKernelError) as error:
+        message = f"{name}, code cell {len(started)}: {strip_ansi(str(error))}"
+        raise pytest.fail.Exception(message, pytrace=False) from None
