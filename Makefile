@@ -9,7 +9,7 @@ INSTALL := -m pip install --quiet --constraint constraints.txt
 INPUTS := pyproject.toml constraints.txt
 PYTEST := -m pytest --quiet --numprocesses auto --maxprocesses 4 $(PYTEST_ARGS)
 
-.PHONY: lab test quick lint parity compile compile-gpu test-newest test-released docs test-site serve-docs bench
+.PHONY: lab test quick lint parity compile compile-gpu test-newest test-all-cases test-released docs test-site serve-docs bench
 
 lab: .venv/has-all
 	$(BIN)/zoo lab $(LAB_ARGS)
@@ -39,6 +39,13 @@ compile-gpu: .venv/has-all .venv-compile-gpu/ready
 test-newest: .venv-newest/ready
 	.venv-newest/bin/python $(PYTEST) --dist worksteal tests/backends tests/core tests/tools/test_check.py tests/tools/test_explain.py
 	.venv-newest/bin/python $(PYTEST) --dist worksteal -m "not slow" tests/ops/test_registry.py
+
+test-all-cases: export ZOO_CASE_STRIDE := 1
+test-all-cases: export ZOO_DEFAULT_XLA_FLAGS := 1
+test-all-cases: .venv/has-dev .venv/has-peers
+	$(BIN)/python $(PYTEST) --dist worksteal \
+		tests/ops/test_registry.py::test_values_and_gradients_match_the_reference \
+		tests/parity/test_operators.py::test_kernel_matches_torch
 
 test-released: .venv/has-dev
 	$(BIN)/python $(PYTEST) --dist worksteal tests/released/test_notebooks.py

@@ -10,6 +10,18 @@ permissions:
   contents: read
 
 jobs:
+  all-cases:
+    runs-on: ubuntu-latest
+    timeout-minutes: 120
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+          cache: pip
+          cache-dependency-path: constraints.txt
+      - run: make test-all-cases
+
   released:
     runs-on: ubuntu-latest
     timeout-minutes: 60

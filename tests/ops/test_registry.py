@@ -1,7 +1,6 @@
 """The contract that every registered operator keeps."""
 
 import inspect
-import os
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +10,7 @@ from jax.extend.core import subjaxprs
 from jax.sharding import Mesh, PartitionSpec
 
 import zoo
+from tests import rotation
 from zoo.core.arguments import FLOAT_TYPES
 from zoo.core.config import override
 from zoo.core.registry import operators
@@ -21,16 +21,21 @@ from zoo.tools.verify import check_case, of_floats
 
 every_operator = pytest.mark.parametrize("op", operators(), ids=lambda op: op.name)
 
-# `zoo check` runs every case. The suite takes each STRIDE-th one, and the first in each 16-bit type.
-STRIDE = int(os.environ.get("ZOO_CASE_STRIDE", "8"))
+
+@pytest.fixture
+def native():
+    """A kernel that the CPU compiler cannot take raises, where it would fall back to the grid runner."""
+    with zoo.config(target="native"):
+        yield
 
 
 def sampled_cases():
+    """Each operator's first case, its first in each 16-bit type, and this run's share of the rest."""
     for number, op in enumerate(operators()):
         first, *others = op.cases.checks
         yield pytest.param(op, first, id=f"{op.name}-{first.name}")
         narrow = [next(case for case in others if case.dtype == dtype) for dtype in FLOAT_TYPES[1:]]
-        for case in dict.fromkeys([*others[number % STRIDE :: STRIDE], *narrow]):
+        for case in dict.fromkeys([*rotation.sample(others, number), *narrow]):
             yield pytest.param(op, case, id=f"{op.name}-{case.name}", marks=pytest.mark.slow)
 
 
@@ -51,8 +56,14 @@ def assert_same(got, expected):
 
 
 @pytest.mark.parametrize(("op", "case"), list(sampled_cases()))
-def test_values_and_gradients_match_the_reference(op, case):
+def test_values_and_gradients_match_the_reference(op, case, native):
     assert check_case(op, case).comparisons
+
+
+@every_operator
+def test_grid_runner_gives_the_right_values(op):
+    with zoo.config(target="runner"):
+        assert check_case(op, op.cases.checks[0].using(grad=False)).comparisons
 
 
 @every_operator
@@ -82,7 +93,7 @@ def test_tpu_interpreter_finds_no_race_and_no_access_out_of_bounds(op, simulator
 
 @pytest.mark.slow
 @every_operator
-def test_gpu_tiles_and_padding_give_the_right_values(op):
+def test_gpu_tiles_and_padding_give_the_right_values(op, native):
     with emulated("gpu").pinned():
         assert check_case(op, op.cases.checks[0].using(max_tile=None)).comparisons
 
@@ -112,7 +123,7 @@ def test_arithmetic_stays_in_kernels(op):
 
 @pytest.mark.slow
 @every_operator
-def test_composes_with_jax(op):
+def test_composes_with_jax(op, native):
     """One program puts the operator under vmap, scan, checkpoint, shard_map and grad, in 64-bit mode."""
     fn, (first, *shared) = typical(op)
     stacked = jnp.stack([first * scale for scale in (1, 0.5, 2, 0.25)]).reshape(2, 1, 2, *first.shape)

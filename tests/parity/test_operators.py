@@ -5,7 +5,6 @@ that name in adapters/ comes first, and translates what the zoo adds to PyTorch'
 adapter of a collective operator gets the arrays of all the devices, stacked.
 """
 
-import os
 import runpy
 from pathlib import Path
 
@@ -17,6 +16,7 @@ import torch
 import torch.nn.functional as F
 
 import zoo
+from tests import rotation
 from zoo.core.registry import operators
 from zoo.core.target import current_target
 from zoo.tools.check import compare, output_gradient, with_gradients
@@ -65,15 +65,12 @@ def assert_matches_torch(op, case, fn, convert=jnp.asarray):
         assert compare(f"gradient {n}", ours, theirs, is_gradient=True).worst <= 1, f"gradient {n}"
 
 
-# The kernels take each STRIDE-th case, and other ones than `make test` gives them.
-STRIDE = int(os.environ.get("ZOO_CASE_STRIDE", "8"))
-
-
 def sampled_cases():
+    """Each operator's first case, and another share of the rest than `make test` takes."""
     for number, op in enumerate(operators()):
         first, *others = op.cases.checks
         cases = [(first, 8), (first, None)]
-        for n, case in enumerate(others[(number + STRIDE // 2) % STRIDE :: STRIDE]):
+        for n, case in enumerate(rotation.sample(others, number + rotation.STRIDE // 2)):
             cases.append((case, None if n % 2 else case.max_tile))
         for case, max_tile in cases:
             yield pytest.param(
