@@ -8,7 +8,7 @@ import jax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from zoo.backends import gpu
+from zoo.backends import derivatives, gpu  # noqa: F401  (importing `derivatives` registers its rules)
 from zoo.backends.lowering import ON_CPU
 from zoo.backends.runner import with_position_at_hand
 from zoo.core.target import Target, per_target
