@@ -132,7 +132,8 @@ def test_outputs_start_as_nan_and_are_not_copies_of_one_array():
     x, spec = jnp.ones((512, 512)), pl.BlockSpec((128, 512), lambda i: (i, 0))
     call = zoo.pallas_call(kernel, [x, x], grid=3, in_specs=[spec], out_specs=[spec, spec])
     assert all(np.isfinite(y[:384]).all() and np.isnan(y[384:]).all() for y in call(x))
-    assert not re.search(r"f32\[512,512\]\S* copy\(", call.lower(x).compile().as_text())
+    with zoo.config(target="runner"):
+        assert not re.search(r"f32\[512,512\]\S* copy\(", call.lower(x).compile().as_text())
 
 
 def test_overlapping_blocks_with_padding():
@@ -201,7 +202,8 @@ def test_inputs_are_not_carried_through_the_loop():
 
     spec, x = pl.BlockSpec((8,), lambda i: i), jnp.ones(64)
     call = zoo.pallas_call(add, like(x), grid=8, in_specs=[spec, spec], out_specs=spec)
-    assert jax.jit(call).lower(x, x).as_text().count("stablehlo.dynamic_update_slice") == 1
+    with zoo.config(target="runner"):
+        assert jax.jit(call).lower(x, x).as_text().count("stablehlo.dynamic_update_slice") == 1
 
 
 def test_bfloat16_sums_round_at_every_visit():
@@ -214,9 +216,9 @@ def test_bfloat16_sums_round_at_every_visit():
     )
 
 
-@pytest.mark.parametrize("fn", [zoo.silu, lambda x: zoo.matmul(x, x[:8])], ids=["blocks", "windows"])
+@pytest.mark.parametrize("fn", [zoo.silu, lambda x: zoo.matmul(x, x[:8])], ids=["map", "fold"])
 def test_a_bfloat16_output_is_not_converted_whole_at_every_step(fn):
-    with zoo.config(max_tile=8):
+    with zoo.config(target="runner", max_tile=8):
         program = jax.jit(fn).lower(jnp.ones((800, 8), jnp.bfloat16)).compile().as_text()
     loop_bodies = re.findall(r"^%\S*region.*?^}", program, re.DOTALL | re.MULTILINE)
     assert loop_bodies

@@ -250,10 +250,16 @@ def test_masked_loads_from_views(on_cpu):
         out[0] = plgpu.load(x.at[1, :3], mask=mask, other=-1)
         out[1] = plgpu.load(x.at[pl.program_id(0), pl.ds(1, 3, 2)], mask=mask, other=x[1, 3:])
         out[2] = jnp.where(mask, pltpu.load(x.at[-1, 3:], mask=mask), 0)
-        out[3] = plgpu.load(x.reshape(4, 3).at[1], mask=mask, other=0.5)
 
-    result = zoo.pallas_call(kernel, floats(4, 3), grid=1)(jnp.arange(12.0).reshape(2, 6))
-    assert_array_equal(result, [[6, 7, -1], [1, 3, 11], [9, 10, 0], [3, 4, 0.5]])
+    result = zoo.pallas_call(kernel, floats(3, 3), grid=1)(jnp.arange(12.0).reshape(2, 6))
+    assert_array_equal(result, [[6, 7, -1], [1, 3, 11], [9, 10, 0]])
+
+
+def test_a_masked_load_from_a_reshaped_ref(with_fallback):
+    def kernel(x, out):
+        out[...] = plgpu.load(x.reshape(4, 3).at[1], mask=jnp.arange(3) < 2, other=0.5)
+
+    assert_array_equal(zoo.pallas_call(kernel, floats(3))(jnp.arange(12.0).reshape(2, 6)), [3, 4, 0.5])
 
 
 @pytest.mark.parametrize(("start", "stride"), [(4, 1), (-2, 1), (3, 2), (20, 1)])

@@ -5,6 +5,7 @@ for each operand: a ref to that operand's tile. The launcher absorbs what differ
 """
 
 import dataclasses
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -15,7 +16,6 @@ from jax import Array, ShapeDtypeStruct
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from zoo.backends.runner import updates_in_place
 from zoo.core.call import call_on
 from zoo.core.compiled import is_float, varying_axes
 from zoo.core.config import settings
@@ -57,13 +57,12 @@ class Operand:
 Operands = Mapping[str, Operand | None]
 
 
-def pipelined(target: Target, *, reduces: bool = False) -> bool:
+def pipelined(target: Target) -> bool:
     """Whether Pallas brings tiles to the body through BlockSpecs, or the body takes windows itself.
 
-    A GPU has no scalar prefetch and runs its grid in any order, so there the body does it. A CPU does
-    the same for a reduction, whose running total then stays in a loop variable.
+    A GPU has no scalar prefetch and runs its grid in any order, so there the body does it.
     """
-    return settings().describe or target.pick(cpu=not reduces, tpu=True, gpu=False)
+    return settings().describe or target.platform != "gpu"
 
 
 def launch(
@@ -194,10 +193,7 @@ def _run(
         # A window must lie inside its array, and even an empty array must hold one tile.
         shape = tuple(n + -n % t if n and pad else n or t for n, t in zip(shape, tiles, strict=True))
         no_float16 = target.platform == "tpu" and dtype == jnp.float16  # a TPU cannot load or store it
-        # The grid runner guards the blocks that it writes, but not the windows that a kernel writes.
-        is_written_window = pad and isinstance(operand.array, ShapeDtypeStruct)
-        slow_to_write = is_written_window and target.platform == "cpu" and not updates_in_place(dtype)
-        return shape, jnp.float32 if no_float16 or slow_to_write else dtype
+        return shape, jnp.float32 if no_float16 else dtype
 
     def prepare(operand: Operand) -> Array:
         shape, dtype = stored(operand)
@@ -209,6 +205,12 @@ def _run(
     def flat_kernel(*refs: Any) -> None:
         a, b, c = len(scalars), len(scalars) + len(ins), len(scalars) + len(ins) + len(outs)
         kernel(refs[:a], refs[a:b], refs[b:c], refs[c:])
+
+    # The operands' names, for `zoo.source` and for error messages.
+    names = [*scalars, *(key for key, operand in [*inputs.items(), *outputs.items()] if operand)]
+    names += [f"carry{n}" for n in range(len(getattr(options.get("grid_spec"), "scratch_shapes", ())))]
+    parameters = [inspect.Parameter(f"{name}_ref", inspect.Parameter.POSITIONAL_ONLY) for name in names]
+    flat_kernel.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
 
     arrays = [table if table.size else jnp.zeros(1, table.dtype) for table in scalars.values()]
     arrays += map(prepare, ins)

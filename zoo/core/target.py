@@ -86,7 +86,7 @@ def _power_of_two_below(n: int) -> int:
 
 
 def _even_tile(size: int, want: int) -> int:
-    """A tile near `want` that divides `size` if one does, to spare the CPU a padded copy."""
+    """A tile near `want` that divides `size` if one does, to spare the CPU a copy of the last tile."""
     fewest = pl.cdiv(size, want)
     count = next((n for n in range(fewest, 2 * fewest + 1) if size % n == 0), fewest)
     return pl.cdiv(size, count)

@@ -18,6 +18,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from zoo.backends.cache import cache_folder
 from zoo.core.config import settings
 
 VERSION = 1
@@ -106,10 +107,7 @@ def _describe(value: Any) -> str:
 
 
 def tiles_file() -> Path:
-    import platformdirs
-
-    folder = os.environ.get("ZOO_CACHE_DIR") or platformdirs.user_cache_dir("pallas-zoo", appauthor=False)
-    return Path(folder).expanduser() / "tiles.json"
+    return cache_folder() / "tiles.json"
 
 
 def device_name(target_platform: str) -> str | None:

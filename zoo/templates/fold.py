@@ -7,9 +7,9 @@ For every output tile it computes
         carry = step(ids, refs, carry)
     finish(ids, refs, carry)
 
-On a TPU the inner loop becomes the last axes of the grid, with the carry in scratch memory, so that
+On a TPU or a CPU the inner loop becomes the last axes of the grid, with the carry in scratch memory, so that
 only one tile of each input is on the chip at a time. On a GPU, grid positions run at the same time and
-would race for that carry, so the loop stays a loop. It does on a CPU too, where that is faster.
+would race for that carry, so the loop stays a loop.
 """
 
 import dataclasses
@@ -56,7 +56,7 @@ def fold(
     over = [axis % len(grid) for axis in over]
     kept = [axis for axis in range(len(grid)) if axis not in over]
     loops = _Loops(init, step, finish or (lambda *_: None), span, grid, kept, over, list(scalars or {}))
-    launcher = _as_grid_axes if pipelined(target, reduces=True) else _as_inner_loops
+    launcher = _as_grid_axes if pipelined(target) else _as_inner_loops
     return launcher(target, loops, inputs, outputs, name=name, scalars=scalars or {})
 
 

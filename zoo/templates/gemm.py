@@ -14,7 +14,6 @@ from jax import Array, ShapeDtypeStruct
 from zoo.core.launch import Ids, Operand, Refs
 from zoo.core.target import Target, per_target
 from zoo.core.tiles import Axis, dot, load, store
-from zoo.templates import one_row
 from zoo.templates.fold import fold
 
 
@@ -47,9 +46,7 @@ def multiply_tiles(
     output = ShapeDtypeStruct(shape, dtype or a.dtype)
     if 0 in stack:
         return jnp.zeros(output.shape, output.dtype)
-    is_one_row = target.platform == "cpu" and rows == 1 and transpose_b and not transpose_a
-    is_fused = is_one_row and one_row.can_fuse(shape[-1])
-    m, n, k = _tiles(target, rows, shape[-1], depth, is_fused=is_fused)
+    m, n, k = _tiles(target, rows, shape[-1], depth)
 
     # The grid is (*stack, m, n, k), and each operand follows two of its last three axes.
     M, N, K = range(-3, 0)
@@ -71,8 +68,6 @@ def multiply_tiles(
         # Padding along k would be summed into real results. Padding along m and n lands beyond the edge.
         a_tile = k.mask(refs.a[...], ids[K], 0 if transpose_a else 1)
         b_tile = k.mask(refs.b[...], ids[K], 1 if transpose_b else 0)
-        if is_one_row:
-            return total + one_row.dot(a_tile, b_tile, is_fused=is_fused)
         return total + dot(a_tile, b_tile, transpose_a=transpose_a, transpose_b=transpose_b)
 
     def finish(ids: Ids, refs: Refs, total: Array) -> None:
@@ -105,13 +100,9 @@ def product_gradients(a: Array, b: Array, dc: Array, *, name: str) -> tuple[Arra
     return da, db
 
 
-def _tiles(target: Target, rows: int, cols: int, depth: int, *, is_fused: bool) -> tuple[Axis, Axis, Axis]:
+def _tiles(target: Target, rows: int, cols: int, depth: int) -> tuple[Axis, Axis, Axis]:
     """Large tiles reuse each loaded element more often. The chip's memory sets the limit."""
-    # A CPU copies each tile before a product, unless it is the whole array. With few rows that copy costs
-    # as much as the product, so a matrix that is no larger than a tile is left in one piece.
-    wide = 1024 if rows > 128 or cols * depth > 2**21 else max(cols, 1024)
-    if is_fused:
-        wide = one_row.outs_per_tile(cols)
-    want_m, want_n, want_k = target.pick(cpu=(1024, wide, 2048), tpu=(512, 512, 512), gpu=(64, 128, 32))
+    on_cpu = (512, 256, 256) if rows > 8 else (8, 128, 4096)  # a few rows reuse nothing, so read long runs
+    want_m, want_n, want_k = target.pick(cpu=on_cpu, tpu=(512, 512, 512), gpu=(64, 128, 32))
     m = target.split(rows, want_m, matrix=True)
     return m, target.split(cols, want_n, matrix=True), target.split(depth, want_k, matrix=True)

@@ -142,7 +142,7 @@ class Sheet:
 
 def _budget(target: Target) -> int:
     """Elements in a tile: a share of the L2 cache, of a TPU's vector memory, or of a GPU's registers."""
-    return target.pick(cpu=2**17, tpu=2**17, gpu=2**12)
+    return target.pick(cpu=2**15, tpu=2**17, gpu=2**12)
 
 
 def _least_tile(target: Target) -> tuple[int, int]:

@@ -57,16 +57,8 @@ def _is_depthwise(shape: tuple[int, ...]) -> bool:
 def _dense_tiles(
     target: Target, window: Window, outputs: int, inputs: int, backward: bool = False
 ) -> tuple[Sweep, Axis, Axis]:
-    # A CPU copies each tile of the weight before a product, unless it is the only one. So it takes many
-    # channels, and then as many positions as keep the patch and the result within 8 MB each.
-    taps = min(math.prod(window.each("taps")), LONGEST_RUN)
-    channels = 4608 // taps
-    positions = max(512, 2**21 // max(min(inputs, channels) * taps, outputs, 1))
-    if backward and window.phases > 1:  # the taps come one by one, and each reads the same stretch again
-        positions = max(1024, 2**17 // max(inputs, 1))
-    want_o, want_c, want_p = target.pick(
-        cpu=(2048, channels, positions), tpu=(256, 256, 1024), gpu=(64, 32, 128)
-    )
+    taps = min(math.prod(window.each("taps")), LONGEST_RUN)  # a CPU multiplies by all of them at once
+    want_o, want_c, want_p = target.pick(cpu=(256, 576 // taps, 128), tpu=(256, 256, 1024), gpu=(64, 32, 128))
     sweep = Sweep(target, window, backward=backward, want=want_p)
     return sweep, target.split(outputs, want_o, matrix=True), target.split(inputs, want_c, matrix=True)
 

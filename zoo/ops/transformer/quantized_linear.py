@@ -7,9 +7,6 @@ This kernel moves the small codes, and turns one tile at a time into floats on t
 
 If x is rounded to 8 bits too, nothing needs dequantizing: a row's scale is the same all along the sum,
 so the codes are multiplied as integers, and the two scales are applied at the end.
-
-For a few rows, a CPU spends longer on storing a dequantized tile than on multiplying by it, so `_route`
-picks a way to the same product that stores none.
 """
 
 import functools
@@ -26,11 +23,10 @@ from zoo.core.compiled import compiled
 from zoo.core.launch import Ids, Operand, Refs
 from zoo.core.registry import operator
 from zoo.core.target import Target, per_target
-from zoo.core.tiles import Axis, dot, load, store, widen
+from zoo.core.tiles import Axis, dot, load, store
 from zoo.ops.transformer.cases import quantization as cases
 from zoo.ops.transformer.quantize import dequantize_reference, from_int8, quantize_reference, to_int8
 from zoo.ops.transformer.quantized import Quantized, WeightTiles, require_quantized
-from zoo.templates import one_row
 from zoo.templates.fold import fold
 from zoo.templates.reduce import sum_like
 from zoo.templates.sheet import like
@@ -46,30 +42,15 @@ def quantized_linear_reference(
     return input @ dequantize_reference(weight).T + (0 if bias is None else bias)
 
 
-def _route(target: Target, rows: int, weight: Quantized) -> str:
-    """How to multiply a tile of floats by a tile of codes."""
-    if target.platform != "cpu" or rows > 8:
-        return "dequantized"
-    if weight.bits == 4:
-        return "lines" if rows == 1 else "dequantized"
-    return "fused" if rows == 1 and one_row.can_fuse(weight.shape[0]) else "digits"
-
-
 def _tiles(
-    target: Target, rows: int, weight: Quantized, route: str = "dequantized"
+    target: Target, rows: int, weight: Quantized, *, is_integer: bool = False
 ) -> tuple[Axis, WeightTiles]:
-    outs, ins = weight.shape
-    # With few rows a dequantized tile is used once, so a CPU should not let it leave the cache.
-    on_cpu = (1024, 128, 1024) if rows <= 32 else (1024, 512, 2048)
-    if route == "fused":
-        on_cpu = (1, one_row.outs_per_tile(outs), 2048)
-    elif route != "dequantized":  # 2 MB of codes is enough work for two cores
-        on_cpu = (1024, 2048 if ins <= 1024 else 1024, 2048)
+    on_cpu = (512, 256, 256) if rows > 8 else (8, 64, 4096)  # a few rows reuse nothing, so read long runs
     want_rows, *want = target.pick(cpu=on_cpu, tpu=(512, 512, 512), gpu=(64, 64, 64))
     row_axis, w = target.split(rows, want_rows, matrix=True), WeightTiles(target, weight, *want)
-    if route == "integers" and target.platform == "gpu":
+    if is_integer and target.platform == "gpu":
         # A GPU sums 32 codes at once. Triton compiles a tile of 16 too, and then counts it twice.
-        w.ins = Axis(ins, max(w.ins.tile, 32))
+        w.ins = Axis(w.ins.size, max(w.ins.tile, 32))
     return row_axis, w
 
 
@@ -83,40 +64,10 @@ def _integer_dot(x: Array, codes: Array) -> Array:
     return lax.dot_general(x, codes, contract, lax.Precision.DEFAULT, jnp.int32).astype(jnp.float32)
 
 
-def _dot_by_digits(x: Array, codes: Array) -> Array:
-    """The integer product without the rounding: four rows of 8-bit *digits* hold 29 bits of a row of x.
-
-    x = peak / 127 · (d₀ + d₁ / 128 + d₂ / 128² + d₃ / 128³)
-    """
-    peak = jnp.abs(x).max(axis=1, keepdims=True)
-    rest, digits = x / jnp.where(peak == 0, 1, peak) * 127, []
-    for _ in range(4):
-        digits.append(jnp.round(rest))
-        rest = (rest - digits[-1]) * 128
-    sums = jnp.split(_integer_dot(jnp.concatenate(digits).astype(jnp.int8), codes), len(digits))
-    return sum(part / 128**n for n, part in enumerate(sums)) * (peak / 127)
-
-
-def _dot_by_lines(row: Array, refs: Refs, groups: Axis, index: Array) -> Array:
-    """One row times 4-bit codes. Adding up 16 lines of bytes is elementwise work, which XLA fuses."""
-    count, _, outs = refs.values.shape
-    lines, zeros = refs.values[...].reshape(count, -1, 16, outs), load(refs.zeros)
-    halves = row.reshape(count, 2, -1, 16, 1)
-    sums = sum(
-        halves[:, half, :, n] * (((widen(lines[:, :, n]) >> 4 * half) & 15) - zeros)
-        for n in range(16)
-        for half in range(2)
-    )
-    scaled = groups.mask(sums * load(refs.scales), index, 0).reshape(-1, outs)
-    return dot(jnp.ones((1, len(scaled)), jnp.float32), scaled)
-
-
 @per_target
 def _forward(target: Target, x: Array, x_scales: Any, weight: Quantized, bias: Any, *, dtype: Any) -> Array:
     """With `x_scales`, x holds int8 codes."""
-    route = _route(target, len(x), weight) if x_scales is None else "integers"
-    as_codes = route in ("integers", "digits")
-    rows, w = _tiles(target, len(x), weight, route)
+    rows, w = _tiles(target, len(x), weight, is_integer=x_scales is not None)
     inputs = {"x": _by_row(x, rows, w.ins.tile, IN), **w.operands(OUT, IN)}
 
     def per_output(array: Array) -> Operand:
@@ -124,28 +75,19 @@ def _forward(target: Target, x: Array, x_scales: Any, weight: Quantized, bias: A
 
     if x_scales is not None:
         inputs["x_scales"] = Operand(x_scales, (rows.tile, 1), lambda *ids: (ids[ROW], 0))
-    if as_codes:
         inputs["scales"] = per_output(weight.scales)
     if bias is not None:
         inputs["bias"] = per_output(jnp.broadcast_to(bias, w.outs.size))
 
     def step(ids: Ids, refs: Refs, total: Array) -> Array:
         x = w.ins.mask(refs.x[...], ids[IN], 1)
-        if route == "integers":
+        if x_scales is not None:
             return total + _integer_dot(x, refs.values[...])
-        if route == "digits":
-            return total + _dot_by_digits(widen(x), refs.values[...])
-        if route == "lines":
-            return total + _dot_by_lines(widen(x), refs, w.groups, ids[IN])
-        if route == "fused":
-            return total + one_row.dot(x, w.load(refs, ids[OUT:]), is_fused=True)
         return total + dot(x, w.load(refs, ids[OUT:]).astype(x.dtype), transpose_b=not w.transposed)
 
     def finish(ids: Ids, refs: Refs, total: Array) -> None:
         if x_scales is not None:
-            total = total * load(refs.x_scales)
-        if as_codes:
-            total = total * load(refs.scales)
+            total = total * load(refs.x_scales) * load(refs.scales)
         store(refs.y, total if bias is None else total + load(refs.bias))
 
     return fold(
@@ -216,9 +158,7 @@ def _linear(quantize_input: bool, x: Array, weight: Quantized, bias: Array | Non
     if not quantize_input:
         return _forward(x, None, weight, bias, dtype=x.dtype)
     rounded = to_int8(x)
-    # For one row, XLA's integer product on a CPU is many times slower than for two.
-    codes, scales = (jnp.pad(a, [(0, int(len(x) == 1)), (0, 0)]) for a in (rounded.values, rounded.scales))
-    return _forward(codes, scales, weight, bias, dtype=x.dtype)[: len(x)]
+    return _forward(rounded.values, rounded.scales, weight, bias, dtype=x.dtype)
 
 
 def _linear_backward(quantize_input: bool, saved: Any, dy: Array) -> tuple[Array, Quantized, Array | None]:

@@ -57,11 +57,7 @@ class Scores:
         self.width = target.whole(arrays.q.shape[-1], matrix=True)
         self.value_width = target.whole(arrays.v.shape[-1], matrix=True)
         widest = max(self.width.tile, self.value_width.tile)
-        # Larger tiles suit a CPU, but waste more at a mask's edge. That matters unless many lie inside it.
-        is_long = options.left is None and arrays.q.shape[-2] >= 4 * 1024
-        side = target.pick(
-            cpu=1024 if is_long else 512, tpu=512 if widest <= 256 else 256, gpu=min(64, 4096 // widest)
-        )
+        side = target.pick(cpu=256, tpu=512 if widest <= 256 else 256, gpu=min(64, 4096 // widest))
         self.queries = target.split(arrays.q.shape[-2], side, matrix=True)
         self.keys = target.split(arrays.k.shape[-2], side, matrix=True)
         # Probabilities are rounded to the inputs' type before a product, because matrix units are fastest in

@@ -1,0 +1,216 @@
+"""The native back end gives what the grid runner gives."""
+
+import itertools
+import os
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.experimental import pallas as pl
+
+import zoo
+from tests.backends import random_kernels
+
+SEEDS = range(int(os.environ.get("ZOO_RANDOM_KERNELS", "60")))
+
+
+def on_both(call, *args):
+    """Pairs of results, native first."""
+    results = []
+    for target in ("native", "runner"):
+        with zoo.config(target=target):
+            results.append([np.asarray(x) for x in jax.tree.leaves(call(*args))])
+    return [(widened(a), widened(b)) for a, b in zip(*results, strict=True)]
+
+
+def widened(x):
+    """NumPy does not know that a bfloat16 can be NaN."""
+    return x.astype(np.float32) if x.dtype == jnp.bfloat16 else x
+
+
+def in_one_kernel(fn, *args):
+    def kernel(*refs):
+        for ref, y in zip(refs[len(args) :], fn(*(ref[...] for ref in refs[: len(args)])), strict=True):
+            ref[...] = y
+
+    return on_both(zoo.pallas_call(kernel, jax.eval_shape(fn, *args)), *args)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_random_kernel(seed):
+    call, arrays = random_kernels.launch(seed)
+    for ours, theirs in on_both(call, *arrays):
+        np.testing.assert_array_equal(ours, theirs, strict=True)
+
+
+def all_pairs(values, dtype):
+    return [np.array(side).astype(dtype) for side in zip(*itertools.product(values, repeat=2), strict=True)]
+
+
+FLOATS = [
+    0.0,
+    -0.0,
+    0.5,
+    -0.5,
+    1,
+    -1,
+    1.5,
+    2.5,
+    -3.5,
+    0.1,
+    7,
+    255.7,
+    -129,
+    65000,
+    3e9,
+    -3e9,
+    np.inf,
+    -np.inf,
+    np.nan,
+]
+INTEGER_TYPES = ["int8", "uint8", "int16", "uint16", "int32", "uint32"]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.filterwarnings("ignore:overflow")
+def test_arithmetic_on_floats_is_exact(dtype):
+    def fn(x, y):
+        unary = [
+            lax.neg,
+            lax.abs,
+            lax.sign,
+            lax.floor,
+            lax.ceil,
+            lax.round,
+            jnp.round,
+            lax.sqrt,
+            lax.is_finite,
+        ]
+        binary = [
+            lax.add,
+            lax.sub,
+            lax.mul,
+            lax.div,
+            lax.rem,
+            lax.max,
+            lax.min,
+            lax.lt,
+            lax.ge,
+            lax.eq,
+            lax.ne,
+        ]
+        converted = [x.astype(name) for name in [*INTEGER_TYPES, "bool", "bfloat16", "float16", "float32"]]
+        return [f(x) for f in unary] + [f(x, y) for f in binary] + converted
+
+    for n, (ours, theirs) in enumerate(in_one_kernel(fn, *all_pairs(FLOATS, dtype))):
+        np.testing.assert_array_equal(ours, theirs, f"result {n}", strict=True)
+        is_number = theirs == theirs
+        np.testing.assert_array_equal(
+            np.signbit(ours[is_number]), np.signbit(theirs[is_number]), f"result {n}"
+        )
+
+
+@pytest.mark.parametrize("dtype", INTEGER_TYPES)
+def test_arithmetic_on_integers_is_exact_and_never_traps(dtype):
+    def fn(x, y):
+        unary = [
+            jnp.negative,
+            jnp.abs,
+            lax.sign,
+            lax.bitwise_not,
+            lax.clz,
+            lax.population_count,
+            lambda x: x**3,
+        ]
+        binary = [
+            lax.add,
+            lax.mul,
+            lax.div,
+            lax.rem,
+            jnp.floor_divide,
+            jnp.remainder,
+            lax.max,
+            lax.min,
+            lax.lt,
+        ]
+        binary += [lax.shift_left, lax.shift_right_logical, lax.shift_right_arithmetic]
+        converted = [x.astype(name) for name in [*INTEGER_TYPES, "bool", "float32", "float16"]]
+        return [f(x) for f in unary] + [f(x, y) for f in binary] + converted
+
+    ends = np.iinfo(dtype)
+    values = [0, 1, -1, 2, -3, 7, 8, 15, 16, 31, 32, 100, ends.min, ends.max]
+    for n, (ours, theirs) in enumerate(in_one_kernel(fn, *all_pairs(values, dtype))):
+        np.testing.assert_array_equal(ours, theirs, f"result {n}", strict=True)
+
+
+def test_64_bit_types():
+    def fn(x, n):
+        return [
+            jnp.exp(x),
+            jax.nn.sigmoid(x),
+            lax.erf(x),
+            x @ x.T,
+            x.sum(0),
+            n * n // 3,
+            n.astype(float),
+            (x * 1e12).astype(int),
+        ]
+
+    with jax.enable_x64():
+        x = np.random.default_rng(0).standard_normal((11, 20))
+        for ours, theirs in in_one_kernel(fn, x, 10**9 * np.arange(-2, 3)):
+            np.testing.assert_allclose(ours, theirs, rtol=1e-12, strict=True)
+
+
+@pytest.mark.parametrize("turned", list(itertools.product([False, True], repeat=2)), ids=str)
+@pytest.mark.parametrize(
+    "shape",
+    [(1, 1, 1), (1, 700, 150), (5, 67, 70), (8, 1024, 9), (70, 33, 1), (13, 600, 35), (50, 1024, 300)],
+    ids=str,
+)
+def test_products_of_every_layout(shape, turned):
+    m, k, n = shape
+    random = np.random.default_rng(0)
+    a, b, c = (random.integers(-4, 5, size).astype(np.float32) for size in [(m, k), (k, n), (m, n)])
+
+    def kernel(a_ref, b_ref, c_ref, out_ref):
+        x, y = (ref[...].T if flag else ref[...] for ref, flag in zip((a_ref, b_ref), turned, strict=True))
+        out_ref[...] = c_ref[...]
+        out_ref[...] += x @ y
+
+    with zoo.config(target="native"):
+        result = zoo.pallas_call(kernel, c)(a.T if turned[0] else a, b.T if turned[1] else b, c)
+    np.testing.assert_array_equal(result, c + a @ b)
+
+
+def test_a_product_may_overwrite_its_own_factor():
+    def kernel(x_ref, out_ref):
+        out_ref[...] = x_ref[...]
+        out_ref[...] += out_ref[...] @ out_ref[...]
+
+    x = np.random.default_rng(0).integers(-4, 5, (40, 40)).astype(np.float32)
+    with zoo.config(target="native"):
+        np.testing.assert_array_equal(zoo.pallas_call(kernel, x)(x), x + x @ x)
+
+
+def test_a_long_sum_does_not_lose_its_small_terms():
+    def kernel(x_ref, out_ref):
+        out_ref[0] = x_ref[...].sum()
+
+    with zoo.config(target="native"):
+        total = zoo.pallas_call(kernel, jnp.zeros(1))(jnp.full(2**23, 0.1))
+    np.testing.assert_allclose(total, 2**23 * 0.1, rtol=1e-5)
+
+
+def test_one_array_may_be_both_aliased_and_plain():
+    def kernel(_, x_ref, out_ref):
+        out_ref[...] = x_ref[...] + 1
+
+    same, before = pl.BlockSpec((2,), lambda i: i), pl.BlockSpec((2,), lambda i: jnp.maximum(i - 1, 0))
+    x, specs = jnp.arange(6.0), {"in_specs": [same, before], "out_specs": same}
+    call = zoo.pallas_call(kernel, x, grid=3, input_output_aliases={0: 0}, **specs)
+    for ours, theirs in on_both(jax.jit(lambda x: call(y := 2 * x, y)), x):
+        np.testing.assert_array_equal(ours, theirs)
+        np.testing.assert_array_equal(ours, [1, 3, 1, 3, 5, 7])

@@ -1,0 +1,182 @@
+"""Loops for matrix products, after Goto and van de Geijn's "Anatomy of High-Performance Matrix Multiplication".
+
+A core can do far more multiplications than loads, so each loaded number must be used many times. A small block
+of sums stays in registers while it runs along k. The rows of `a` that it reads stay in the first-level cache,
+and a part of `b`, *packed* into the order in which it is read, stays in the second.
+
+With few rows, each element of `b` is used too seldom to be worth packing, and is read where it lies.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from zoo.backends.cpu.expressions import ZERO, Expression, Index, Variable, call, constant, shuffle, spread
+from zoo.backends.cpu.loops import Assign, Builder, Comment, Prefetch
+from zoo.backends.cpu.reductions import across_lanes
+from zoo.backends.cpu.tiles import Mapping, Stored, Tile, Where, computed, copy, transpose, uniform, window
+
+_DEPTH = 256  # of k at a time: a few such rows of `a` and one panel of `b` fill most of a 32 kB cache
+_PACKED = 2**16  # elements of `b` at a time: half of a 512 kB cache
+_FEW_ROWS = 8
+
+
+class Product(Tile):
+    """`addend + a @ b`. Its elements cannot be computed one by one, but it can be stored anywhere.
+
+    So `total_ref[...] += a @ b` adds straight into `total_ref`.
+    """
+
+    def __init__(self, a: Tile, b: Tile, addend: Tile | None = None) -> None:
+        self.a, self.b, self.addend = a, b, addend
+        reads = a.unordered_reads | b.unordered_reads | (addend.reads if addend else frozenset())
+        super().__init__((*a.shape[:-1], b.shape[-1]), a.dtype, self._refuse, reads=reads)
+
+    def _refuse(self, _: Where) -> Expression:
+        raise AssertionError("A product must be stored before its elements are used.")
+
+    def store(self, code: Builder, out: Stored) -> None:
+        tiles = [self.a, self.b, self.addend or uniform(self.shape, constant(0, self.dtype)), out]
+        for batch in code.loops(self.shape[:-2]):
+            a, b, addend, result = (
+                window(x, (*batch, ZERO, ZERO), [*[None] * len(batch), *x.shape[-2:]]) for x in tiles
+            )
+            if 0 in a.shape or 0 in b.shape:
+                copy(code, addend, result)
+                continue
+            if b.shape[1] < min(a.shape[0], code.machine.lanes):  # too few columns for a vector: (bᵀaᵀ)ᵀ
+                a, b, addend, result = (transpose(x, (1, 0)) for x in (b, a, addend, result))
+            (m, k), n = a.shape, b.shape[1]
+            code.emit(Comment(f"a product of {m} × {k} and {k} × {n}"))
+            if m > _FEW_ROWS:
+                _packed(code, a, b, addend, result)
+            elif b.fast_axis == 0:
+                _along_k(code, a, b, addend, result)
+            else:
+                _row_by_row(code, a, b, addend, result)
+
+
+def _add_product(code: Builder, total: Variable, x: Expression, y: Expression) -> None:
+    value = call("fma", x, y, total) if total.dtype.kind == "f" else call("add", call("mul", x, y), total)
+    code.emit(Assign(total, value))
+
+
+def _chunks(code: Builder, k: int, most: int, addend: Tile, out: Stored) -> Iterator[tuple[Index, int, Tile]]:
+    """Loop over k in parts of equal depth, with what each part's sums are to be added to."""
+    if k > most:
+        if not (isinstance(addend, Stored) and addend.place == out.place):
+            copy(code, addend, out)
+        addend = out
+    for start, depth in code.strips(k, _even(k, most, 8)):
+        yield start, depth, addend
+
+
+def _even(size: int, most: int, multiple: int) -> int:
+    """The size of parts that are about equal."""
+    count = -(-size // most)
+    return -(-size // (count * multiple)) * multiple
+
+
+def _block(
+    code: Builder, a: Tile, row_of_b: Callable[[Index], Expression], addend: Tile, out: Stored
+) -> None:
+    """One block of sums, in registers: at each k, a row of `b` times each element of a column of `a`."""
+    (rows, depth), columns = a.shape, ZERO.vector(out.shape[1])
+    sums = [code.variable("sum", constant(0, out.dtype), out.shape[1]) for _ in range(rows)]
+    for k in code.loop(0, depth):
+        row = code.let("row", row_of_b(k))
+        for r, total in enumerate(sums):
+            _add_product(code, total, a.at((Index(r), k)), row)
+    for r, total in enumerate(sums):
+        out.put(code, (Index(r), columns), call("add", addend.at((Index(r), columns)), total))
+
+
+def _packed(code: Builder, a: Tile, b: Tile, addend: Tile, out: Stored) -> None:
+    (m, k), n = a.shape, b.shape[1]
+    height, width = code.machine.block[0], code.machine.block[1] * code.machine.lanes
+    most_columns = _even(n, _PACKED // min(k, _DEPTH) // width * width, width)
+    if a.fast_axis == 0 or (a.cost > 2 and n > most_columns):
+        a = computed(code, a, "left")
+    for k0, depth, base in _chunks(code, k, _DEPTH, addend, out):
+        for j0, columns in code.strips(n, most_columns):
+            panels = _pack(code, window(b, (k0, j0), (depth, columns)), width)
+            for i, rows in code.strips(m, height):
+                strip = window(a, (i, k0), (rows, depth))
+                if not _stays_in_cache(strip):
+                    strip = computed(code, strip, "strip")
+                for panel, across in _panels(code, columns, width):
+                    corner, shape = (i, j0 + panel * width), (rows, across)
+                    _block(
+                        code,
+                        strip,
+                        lambda k: panels.at((panel, k, ZERO.vector(across))),  # noqa: B023
+                        window(base, corner, shape),
+                        window(out, corner, shape),
+                    )
+
+
+def _panels(code: Builder, columns: int, width: int) -> Iterator[tuple[Index, int]]:
+    """The number and the width of each panel."""
+    for panel in code.loop(0, columns // width):
+        yield panel, width
+    if columns % width:
+        yield Index(columns // width), columns % width
+
+
+def _pack(code: Builder, b: Tile, width: int) -> Stored:
+    """[k, n] as [panels, k, width], so that a block of sums reads one stretch of memory."""
+    (depth, columns), count = b.shape, b.shape[1] // width
+    # The spare row keeps the panels from competing for the same places in the cache.
+    strides = ((depth + 1) * width, width, 1)
+    panels = Stored(code.allocate("panels", (-(-columns // width), depth, width), b.dtype, strides))
+    for first, number, across in [(0, count, width), (count, 1, columns % width)]:
+        if number and across:
+            source = b.mapped(
+                (depth, number, across), Mapping((ZERO, Index(first * width)), ((0, 1), (1, width), (1, 1)))
+            )
+            target = window(panels, (Index(first), ZERO, ZERO), (number, depth, across))
+            copy(code, source, transpose(target, (1, 0, 2)))
+    return panels
+
+
+def _stays_in_cache(strip: Tile) -> bool:
+    """Rows that lie a multiple of 4 kB apart compete for the same few places in the cache."""
+    return isinstance(strip, Stored) and strip.strides[1] in (0, 1) and bool((strip.strides[0] or 0) % 1024)
+
+
+def _row_by_row(code: Builder, a: Tile, b: Tile, addend: Tile, out: Stored) -> None:
+    """Few rows, and a `b` that is fast along n: sweep along a few of its rows at a time."""
+    (m, k), n = a.shape, b.shape[1]
+    a = a if isinstance(a, Stored) else computed(code, a, "left")
+    registers = code.machine.block[0] * code.machine.block[1]
+    width = min(max(registers // m, 1), 4) * code.machine.lanes
+    for k0, depth, base in _chunks(code, k, 16 if n > 4 * width else _DEPTH, addend, out):
+        for j, across in code.strips(n, width):
+            _block(
+                code,
+                window(a, (ZERO, k0), (m, depth)),
+                lambda k: b.at((k0 + k, j.vector(across))),  # noqa: B023
+                window(base, (ZERO, j), (m, across)),
+                window(out, (ZERO, j), (m, across)),
+            )
+
+
+def _along_k(code: Builder, a: Tile, b: Tile, addend: Tile, out: Stored) -> None:
+    """Few rows, and a `b` that is fast along k, as a layer's weight is: each result is a vector of sums."""
+    (m, k), n, lanes = a.shape, b.shape[1], code.machine.lanes
+    a = a if isinstance(a, Stored) and a.fast_axis == 1 else computed(code, a, "left")
+    zero, registers = constant(0, out.dtype), code.machine.block[0] * code.machine.block[1]
+
+    def padded(x: Expression, count: int) -> Expression:
+        picks = [min(lane, count) for lane in range(lanes)]
+        return x if count == lanes else shuffle(spread(x, count), spread(zero, count), picks)
+
+    for j, columns in code.strips(n, min(max(registers // m, 1), 4)):
+        sums = [[code.variable("sum", zero, lanes) for _ in range(m)] for _ in range(columns)]
+        for k0, count in code.strips(k, lanes):
+            for c in range(columns):
+                column = code.let("column", padded(b.at((k0.vector(count), j + c)), count))
+                for r, total in enumerate(sums[c]):
+                    _add_product(code, total, padded(a.at((Index(r), k0.vector(count))), count), column)
+        for c in range(columns):
+            for r, total in enumerate(sums[c]):
+                index = (Index(r), j + c)
+                out.put(code, index, call("add", addend.at(index), across_lanes("add", total)))

@@ -1,0 +1,226 @@
+; What every kernel shares: answering XLA's call, and dealing tasks out to XLA's threads.
+;
+; This is LLVM's assembly language, so that installing the zoo needs no C compiler. The structures are those
+; of xla/ffi/api/c_api.h, which jaxlib ships. A field that is not used here is a placeholder of its size.
+
+%Frame = type { i64, ptr, ptr, ptr, i32, %List, %List }  ; size, extension, API, context, stage, operands, results
+%List = type { i64, ptr, i64, ptr, ptr }                 ; the last is the array of buffers
+%Request = type { i64, ptr, ptr, ptr, ptr }              ; size, extension, and up to three arguments
+
+; One launch. Whoever leaves it last frees it, since a helper may wake up after all the work is done.
+%Job = type {
+  i64,  ; 0: the next task that nobody has taken
+  i64,  ; 1: how many tasks are done
+  i64,  ; 2: how many threads have not left
+  i64,  ; 3: how many threads have arrived
+  i64,  ; 4: the number of tasks
+  i64,  ; 5: the number of threads
+  i64,  ; 6: the size of a thread's workspace
+  ptr,  ; 7: the workspaces
+  ptr,  ; 8: the kernel's `tasks`
+  ptr,  ; 9: the operands
+  ptr   ; 10: the results
+}
+
+@zoo_threads = global i64 1
+@no_memory = private constant [52 x i8] c"There is not enough memory for this kernel's tiles.\00"
+
+declare ptr @malloc(i64)
+declare void @free(ptr)
+declare i64 @llvm.umin.i64(i64, i64)
+declare i64 @llvm.umax.i64(i64, i64)
+declare ptr @llvm.ptrmask.p0.i64(ptr, i64)
+
+; Call the function at this place in XLA's table. It gives an error, or null.
+define internal ptr @ask_xla(ptr %frame, i64 %place, i64 %size, ptr %a, ptr %b, ptr %c) {
+  %request = alloca %Request
+  %r0 = insertvalue %Request zeroinitializer, i64 %size, 0
+  %r2 = insertvalue %Request %r0, ptr %a, 2
+  %r3 = insertvalue %Request %r2, ptr %b, 3
+  %r4 = insertvalue %Request %r3, ptr %c, 4
+  store %Request %r4, ptr %request
+  %api.field = getelementptr %Frame, ptr %frame, i32 0, i32 2
+  %api = load ptr, ptr %api.field
+  %function.field = getelementptr i8, ptr %api, i64 %place
+  %function = load ptr, ptr %function.field
+  %error = call ptr %function(ptr %request)
+  ret ptr %error
+}
+
+; Ask something of XLA's thread pool, and say whether that worked. A program may have no pool.
+define internal i1 @ask_pool(ptr %frame, i64 %place, i64 %size, ptr %b, ptr %c) {
+  %context.field = getelementptr %Frame, ptr %frame, i32 0, i32 3
+  %context = load ptr, ptr %context.field
+  %error = call ptr @ask_xla(ptr %frame, i64 %place, i64 %size, ptr %context, ptr %b, ptr %c)
+  %worked = icmp eq ptr %error, null
+  br i1 %worked, label %end, label %failed
+failed:
+  call ptr @ask_xla(ptr %frame, i64 64, i64 24, ptr %error, ptr null, ptr null)  ; Error_Destroy
+  br label %end
+end:
+  ret i1 %worked
+}
+
+; Take tasks until none is left: many at first, so that each thread works on one stretch of memory, and few at
+; the end, so that all finish together.
+define internal void @work(ptr %job) {
+  %done.field = getelementptr %Job, ptr %job, i32 0, i32 1
+  %arrived.field = getelementptr %Job, ptr %job, i32 0, i32 3
+  %fixed.field = getelementptr %Job, ptr %job, i32 0, i32 4
+  %fixed = load { i64, i64, i64, ptr, ptr, ptr, ptr }, ptr %fixed.field
+  %count = extractvalue { i64, i64, i64, ptr, ptr, ptr, ptr } %fixed, 0
+  %threads = extractvalue { i64, i64, i64, ptr, ptr, ptr, ptr } %fixed, 1
+  %size = extractvalue { i64, i64, i64, ptr, ptr, ptr, ptr } %fixed, 2
+  %workspaces = extractvalue { i64, i64, i64, ptr, ptr, ptr, ptr } %fixed, 3
+  %tasks = extractvalue { i64, i64, i64, ptr, ptr, ptr, ptr } %fixed, 4
+  %operands = extractvalue { i64, i64, i64, ptr, ptr, ptr, ptr } %fixed, 5
+  %results = extractvalue { i64, i64, i64, ptr, ptr, ptr, ptr } %fixed, 6
+  %seat = atomicrmw add ptr %arrived.field, i64 1 monotonic
+  %offset = mul i64 %seat, %size
+  %workspace = getelementptr i8, ptr %workspaces, i64 %offset
+  %shares = mul i64 %threads, 4
+  br label %look
+look:
+  %first = load atomic i64, ptr %job monotonic, align 8
+  %any = icmp ult i64 %first, %count
+  br i1 %any, label %take, label %end
+take:
+  %left = sub i64 %count, %first
+  %share = udiv i64 %left, %shares
+  %length = call i64 @llvm.umax.i64(i64 %share, i64 1)
+  %stop = add i64 %first, %length
+  %outcome = cmpxchg ptr %job, i64 %first, i64 %stop monotonic monotonic
+  %taken = extractvalue { i64, i1 } %outcome, 1
+  br i1 %taken, label %run, label %look
+run:
+  call void %tasks(ptr %operands, ptr %results, ptr %workspace, i64 %first, i64 %stop)
+  atomicrmw add ptr %done.field, i64 %length release
+  br label %look
+end:
+  ret void
+}
+
+define internal void @leave(ptr %job) {
+  %present.field = getelementptr %Job, ptr %job, i32 0, i32 2
+  %present = atomicrmw sub ptr %present.field, i64 1 acq_rel
+  %is_last = icmp eq i64 %present, 1
+  br i1 %is_last, label %last, label %end
+last:
+  call void @free(ptr %job)
+  br label %end
+end:
+  ret void
+}
+
+define internal void @help(ptr %job) {
+  call void @work(ptr %job)
+  call void @leave(ptr %job)
+  ret void
+}
+
+; `work` is about how many instructions a task takes. Waking a thread costs as much as 50,000 of them.
+define ptr @zoo_launch(ptr %frame, ptr %prepare, ptr %tasks, i64 %size, i64 %work) {
+  %pool.slot = alloca i64
+  %extension.field = getelementptr %Frame, ptr %frame, i32 0, i32 1
+  %extension = load ptr, ptr %extension.field
+  %is_plain = icmp eq ptr %extension, null
+  br i1 %is_plain, label %plan, label %extended
+extended:
+  %kind.field = getelementptr i8, ptr %extension, i64 8
+  %kind = load i32, ptr %kind.field
+  %is_question = icmp eq i32 %kind, 1
+  br i1 %is_question, label %describe, label %plan
+describe:  ; XLA first asks which version of its interface a handler speaks: 0.3, with no special traits
+  %metadata.field = getelementptr i8, ptr %extension, i64 24
+  %metadata = load ptr, ptr %metadata.field
+  %version.field = getelementptr i8, ptr %metadata, i64 24
+  store { i32, i32, i32 } { i32 0, i32 3, i32 0 }, ptr %version.field
+  ret ptr null
+
+plan:
+  %operands.field = getelementptr %Frame, ptr %frame, i32 0, i32 5, i32 4
+  %operands = load ptr, ptr %operands.field
+  %results.field = getelementptr %Frame, ptr %frame, i32 0, i32 6, i32 4
+  %results = load ptr, ptr %results.field
+  %count = call i64 %prepare(ptr %operands, ptr %results)
+  store i64 1, ptr %pool.slot
+  call i1 @ask_pool(ptr %frame, i64 144, i64 32, ptr %pool.slot, ptr null)  ; ThreadPool_NumThreads
+  %pool = load i64, ptr %pool.slot
+  %allowed = load i64, ptr @zoo_threads
+  %all_work = mul i64 %count, %work
+  %worthwhile = udiv i64 %all_work, 50000
+  %at_hand = call i64 @llvm.umin.i64(i64 %pool, i64 %allowed)
+  %useful = call i64 @llvm.umin.i64(i64 %count, i64 %worthwhile)
+  %wanted = call i64 @llvm.umin.i64(i64 %at_hand, i64 %useful)
+  %threads = call i64 @llvm.umax.i64(i64 %wanted, i64 1)
+
+  %sizes = mul i64 %threads, %size
+  %bytes = add i64 %sizes, 64
+  %memory = call ptr @malloc(i64 %bytes)
+  %job = call ptr @malloc(i64 88)
+  %has_memory = icmp ne ptr %memory, null
+  %has_job = icmp ne ptr %job, null
+  %has_both = and i1 %has_memory, %has_job
+  br i1 %has_both, label %start, label %refuse
+refuse:
+  call void @free(ptr %memory)
+  call void @free(ptr %job)
+  ; Error_Create, with the code RESOURCE_EXHAUSTED
+  %error = call ptr @ask_xla(ptr %frame, i64 48, i64 28, ptr @no_memory, ptr inttoptr (i64 8 to ptr), ptr null)
+  ret ptr %error
+
+start:
+  %beyond = getelementptr i8, ptr %memory, i64 63
+  %workspaces = call ptr @llvm.ptrmask.p0.i64(ptr %beyond, i64 -64)
+  %j2 = insertvalue %Job zeroinitializer, i64 %threads, 2
+  %j4 = insertvalue %Job %j2, i64 %count, 4
+  %j5 = insertvalue %Job %j4, i64 %threads, 5
+  %j6 = insertvalue %Job %j5, i64 %size, 6
+  %j7 = insertvalue %Job %j6, ptr %workspaces, 7
+  %j8 = insertvalue %Job %j7, ptr %tasks, 8
+  %j9 = insertvalue %Job %j8, ptr %operands, 9
+  %j10 = insertvalue %Job %j9, ptr %results, 10
+  store %Job %j10, ptr %job
+  br label %recruit
+recruit:
+  %called = phi i64 [1, %start], [%more, %wake], [%more, %absent]
+  %is_short = icmp ult i64 %called, %threads
+  br i1 %is_short, label %wake, label %join
+wake:
+  %more = add i64 %called, 1
+  %is_coming = call i1 @ask_pool(ptr %frame, i64 136, i64 40, ptr @help, ptr %job)  ; ThreadPool_Schedule
+  br i1 %is_coming, label %recruit, label %absent
+absent:
+  call void @leave(ptr %job)
+  br label %recruit
+
+join:  ; this thread works too, so it waits only for tasks that are running, never for a thread to be free
+  call void @work(ptr %job)
+  %done.field = getelementptr %Job, ptr %job, i32 0, i32 1
+  br label %check
+check:
+  %done = load atomic i64, ptr %done.field acquire, align 8
+  %is_busy = icmp ult i64 %done, %count
+  br i1 %is_busy, label %wait, label %end
+wait:
+  call i32 @$YIELD()
+  br label %check
+end:
+  call void @free(ptr %memory)
+  call void @leave(ptr %job)
+  ret ptr null
+}
+
+declare i32 @$YIELD()
+
+; The first store to each page of a new array traps into the operating system, which can take longer than the
+; kernel's own work. Linux will use pages of 2 MB in place of 4 kB if it is asked to, as NumPy asks it.
+define void @zoo_use_huge_pages(ptr %array, i64 %size) {
+  %beyond = getelementptr i8, ptr %array, i64 4095
+  %page = call ptr @llvm.ptrmask.p0.i64(ptr %beyond, i64 -4096)
+  %length = sub i64 %size, 4096
+  $ON_LINUX call i32 @madvise(ptr %page, i64 %length, i32 14)
+  ret void
+}
+
+declare i32 @madvise(ptr, i64, i32)

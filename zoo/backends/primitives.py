@@ -1,0 +1,429 @@
+"""How each of JAX's primitives is written in the operations of `operations.py`.
+
+A rule takes the recorder, the equation and the values of its inputs, and gives the values of its outputs.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from zoo.backends.kernel import UnsupportedError
+from zoo.backends.operations import COMPARISONS, ELEMENTWISE, Op, Value, constant, new_ref
+from zoo.backends.recorder import INT32, Recorder, Rule, checked_type, unwritten, widened
+
+RULES: dict[str, Rule] = {}
+
+
+def rule(*names: str) -> Callable[[Rule], Rule]:
+    def register(fn: Rule) -> Rule:
+        RULES.update(dict.fromkeys(names, fn))
+        return fn
+
+    return register
+
+
+def _result(equation: Any) -> Any:
+    return equation.outvars[0].aval
+
+
+# Elementwise functions
+
+
+@rule(*ELEMENTWISE - {"round", "where", "convert", "bitcast"}, "add_any")
+def _elementwise(r: Recorder, equation: Any, *args: Value) -> Value:
+    name = equation.primitive.name.removesuffix("_any")
+    if name not in COMPARISONS:  # an exponent may be an integer, and a product wider than its factors
+        args = tuple(r.convert(x, checked_type(_result(equation).dtype)) for x in args)
+    return r.elementwise(name, *args)
+
+
+@rule("convert_element_type")
+def _convert(r: Recorder, equation: Any, x: Value) -> Value:
+    return r.convert(x, checked_type(_result(equation).dtype))
+
+
+@rule("bitcast_convert_type", "bitcast")
+def _bitcast(r: Recorder, equation: Any, x: Value) -> Value:
+    dtype = checked_type(_result(equation).dtype)
+    if dtype.itemsize != x.dtype.itemsize:
+        raise UnsupportedError("it casts bits between types of different widths")
+    return r.op("bitcast", [x], x.shape, dtype)
+
+
+@rule("select_n")
+def _select(r: Recorder, _: Any, which: Value, result: Value, *others: Value) -> Value:
+    for n, case in enumerate(others, start=1):
+        is_chosen = which if which.dtype == bool else r.elementwise("ge", which, constant(n, which.dtype))
+        result = r.elementwise("where", is_chosen, case, result)
+    return result
+
+
+@rule("integer_pow", "square")
+def _power(r: Recorder, equation: Any, x: Value) -> Value:
+    exponent, base = equation.params.get("y", 2), r.convert(x, widened(x.dtype))
+    one = constant(1, base.dtype)
+    result = base if exponent else r.broadcast(one, x.shape)
+    for bit in f"{abs(exponent):b}"[1:]:
+        result = r.elementwise("mul", result, result)
+        result = r.elementwise("mul", result, base) if bit == "1" else result
+    return r.convert(r.elementwise("div", one, result) if exponent < 0 else result, x.dtype)
+
+
+@rule("round")
+def _round(r: Recorder, equation: Any, x: Value) -> Value:
+    if equation.params["rounding_method"] == lax.RoundingMethod.TO_NEAREST_EVEN:
+        return r.elementwise("round", x)
+    return r.trace(_round_away_from_zero, x)[0]
+
+
+def _round_away_from_zero(x: Array) -> Array:
+    whole = lax.floor(abs(x))
+    return lax.sign(x) * jnp.where(abs(x) - whole >= 0.5, whole + 1, whole)
+
+
+def _sign(x: Array) -> Array:
+    one = lax.full_like(x, 1)
+    return lax.select(x > 0, one, lax.select(x < 0, -one, x))
+
+
+def _formula(fn: Callable[..., Array]) -> Rule:
+    """The rule for a primitive that is a few lines of JAX."""
+
+    def record(r: Recorder, _: Any, *args: Value) -> Value:
+        (result,) = r.trace(fn, *(r.convert(x, widened(x.dtype)) for x in args))
+        return result if result.dtype == bool else r.convert(result, args[0].dtype)
+
+    return record
+
+
+RULES["sign"] = _formula(_sign)
+RULES["rsqrt"] = _formula(lambda x: 1 / lax.sqrt(x))
+RULES["reciprocal"] = _formula(lambda x: 1 / x)
+RULES["is_finite"] = _formula(lambda x: abs(x) < np.inf)
+RULES["clamp"] = _formula(lambda low, x, high: lax.min(lax.max(x, low), high))
+
+
+# Shapes
+
+
+@rule("stop_gradient", "copy", "copy_p", "multiple_of", "max_contiguous", "name", "pvary", "stage")
+def _identity(r: Recorder, _: Any, *args: Value) -> list[Value]:
+    return list(args)
+
+
+@rule("iota")
+def _iota(r: Recorder, equation: Any) -> Value:
+    numbers = r.op("iota", [], _result(equation).shape, INT32, axis=equation.params["dimension"])
+    return r.convert(numbers, checked_type(_result(equation).dtype))
+
+
+@rule("broadcast_in_dim", "broadcast_to")
+def _broadcast(r: Recorder, equation: Any, x: Value) -> Value:
+    return r.broadcast(x, _result(equation).shape, equation.params.get("broadcast_dimensions"))
+
+
+@rule("transpose")
+def _transpose(r: Recorder, equation: Any, x: Value) -> Value:
+    return r.transpose(x, equation.params["permutation"])
+
+
+@rule("reshape", "squeeze")
+def _reshape(r: Recorder, equation: Any, x: Value) -> Value:
+    order = equation.primitive.name == "reshape" and equation.params["dimensions"]
+    return r.reshape(r.transpose(x, order or ()), _result(equation).shape)
+
+
+@rule("slice")
+def _slice(r: Recorder, equation: Any, x: Value) -> Value:
+    return r.window(x, equation.params["start_indices"], _result(equation).shape, equation.params["strides"])
+
+
+@rule("dynamic_slice")
+def _dynamic_slice(r: Recorder, equation: Any, x: Value, *starts: Value) -> Value:
+    return r.window(x, starts, _result(equation).shape)
+
+
+@rule("rev")
+def _reverse(r: Recorder, equation: Any, x: Value) -> Value:
+    steps = [-1 if axis in equation.params["dimensions"] else 1 for axis in range(len(x.shape))]
+    return r.window(x, [(n - 1) * (step < 0) for n, step in zip(x.shape, steps, strict=True)], x.shape, steps)
+
+
+@rule("split", "unstack")
+def _split(r: Recorder, equation: Any, x: Value) -> list[Value]:
+    sizes = equation.params.get("sizes") or [None] * len(equation.outvars)
+    starts = itertools.accumulate((1 if size is None else int(size) for size in sizes), initial=0)
+    return [
+        r.slab(x, equation.params["axis"], start, size) for start, size in zip(starts, sizes, strict=False)
+    ]
+
+
+@rule("concatenate", "stack")
+def _join(r: Recorder, equation: Any, *parts: Value) -> Value:
+    axis, is_stack = equation.params.get("dimension", equation.params.get("axis")), "axis" in equation.params
+    joined, start = r.allocate(new_ref(_result(equation).shape, parts[0].dtype, "joined")), 0
+    for part in parts:
+        r.store(r.slab(joined, axis, start, None if is_stack else part.shape[axis]), part)
+        start += 1 if is_stack else part.shape[axis]
+    return r.load(joined)
+
+
+@rule("tile")
+def _tile(r: Recorder, equation: Any, x: Value) -> Value:
+    shape = [n for pair in zip(equation.params["reps"], x.shape, strict=True) for n in pair]
+    return r.reshape(r.broadcast(x, shape, range(1, len(shape), 2)), _result(equation).shape)
+
+
+@rule("dynamic_update_slice")
+def _update(r: Recorder, _: Any, x: Value, update: Value, *starts: Value) -> Value:
+    updated = r.allocate(new_ref(x.shape, x.dtype, "updated"), x)
+    r.store(r.window(updated, starts, update.shape), update)
+    return r.load(updated)
+
+
+@rule("pad")
+def _pad(r: Recorder, equation: Any, x: Value, fill: Value) -> Value:
+    """Padding that is negative is cut off afterwards."""
+    shape, (before, after, between) = (
+        _result(equation).shape,
+        np.reshape(equation.params["padding_config"], (-1, 3)).T,
+    )
+    roomy = (shape - np.minimum(before, 0) - np.minimum(after, 0)).tolist()
+    padded = r.allocate(new_ref(tuple(roomy), x.dtype, "padded"), fill)
+    r.store(r.window(padded, np.maximum(before, 0).tolist(), x.shape, (between + 1).tolist()), x)
+    return r.window(r.load(padded), np.maximum(-before, 0).tolist(), shape)
+
+
+@rule("roll")
+def _roll(r: Recorder, equation: Any, x: Value, shift: Value) -> list[Value]:
+    axis = equation.params["axis"]
+    if equation.params["stride"]:
+        raise UnsupportedError("it uses pltpu.roll with a stride")
+
+    def roll(x: Array, shift: Array) -> Array:
+        size = x.shape[axis]
+        return lax.dynamic_slice_in_dim(lax.concatenate([x, x], axis), size - shift % size, size, axis)
+
+    return r.trace(roll, x, shift)
+
+
+# Reductions and products
+
+_HOW = {"sum": "add", "prod": "mul", "max": "max", "min": "min", "and": "and", "or": "or", "xor": "xor"}
+
+
+@rule(*(f"reduce_{name}" for name in _HOW))
+def _reduce(r: Recorder, equation: Any, x: Value) -> Value:
+    how, axes = _HOW[equation.primitive.name.removeprefix("reduce_")], tuple(equation.params["axes"])
+    wide = r.convert(x, widened(x.dtype))
+    return r.convert(r.op("reduce", [wide], _result(equation).shape, wide.dtype, how=how, axes=axes), x.dtype)
+
+
+@rule("cumsum", "cumprod", "cummax", "cummin")
+def _cumulate(r: Recorder, equation: Any, x: Value) -> Value:
+    how, wide = _HOW[equation.primitive.name.removeprefix("cum")], r.convert(x, widened(x.dtype))
+    options = {"how": how, "axis": equation.params["axis"], "reverse": equation.params["reverse"]}
+    return r.convert(r.op("cumulate", [wide], x.shape, wide.dtype, **options), x.dtype)
+
+
+@rule("argmax", "argmin")
+def _position_of_extreme(r: Recorder, equation: Any, x: Value) -> Value:
+    (axis,), extreme = equation.params["axes"], jnp.max if equation.primitive.name == "argmax" else jnp.min
+
+    def first(x: Array) -> Array:
+        wins = (x == extreme(x, axis, keepdims=True)) | (x != x)
+        return jnp.where(wins, lax.broadcasted_iota(jnp.int32, x.shape, axis), x.shape[axis]).min(axis)
+
+    return r.convert(r.trace(first, x)[0], checked_type(_result(equation).dtype))
+
+
+@rule("dot_general")
+def _dot(r: Recorder, equation: Any, a: Value, b: Value) -> Value:
+    (a_summed, b_summed), (a_batch, b_batch) = equation.params["dimension_numbers"]
+    dtype = checked_type(_result(equation).dtype)
+    if dtype.kind in "iub" and {a.dtype.kind, b.dtype.kind} - set("iub"):
+        raise UnsupportedError("it asks for an integer product of floats")
+
+    def matrices(x: Value, batch: Sequence[int], summed: Sequence[int]) -> Value:
+        """[*batch, all other axes, all summed axes]"""
+        others = [axis for axis in range(len(x.shape)) if axis not in (*batch, *summed)]
+        groups = [*([axis] for axis in batch), others, summed]
+        shape = [math.prod(x.shape[axis] for axis in group) for group in groups]
+        return r.convert(r.reshape(r.transpose(x, [*batch, *others, *summed]), shape), widened(dtype))
+
+    a, b, rank = matrices(a, a_batch, a_summed), matrices(b, b_batch, b_summed), len(a_batch)
+    b = r.transpose(b, [*range(rank), rank + 1, rank])
+    product = r.op("dot", [a, b], (*a.shape[:-1], b.shape[-1]), a.dtype)
+    return r.convert(r.reshape(product, _result(equation).shape), dtype)
+
+
+# Refs
+
+
+def _indexed(r: Recorder, ref: Any, transforms: Sequence[Any], *, slides: bool = True) -> Value:
+    """The part of a ref that some indexing picks. Without `slides`, it may reach outside."""
+    if not isinstance(ref, Value):  # the result of `ref.at[...]`
+        ref, transforms = ref.ref, (*ref.transforms, *transforms)
+    for transform in transforms:
+        if not hasattr(transform, "indices"):
+            raise UnsupportedError(f"it applies a {type(transform).__name__} to a ref")
+        parts = [
+            (i.start, i.size, i.stride) if isinstance(i, pl.Slice) else (i, None, 1)
+            for i in transform.indices
+        ]
+        if any(getattr(start, "shape", ()) or isinstance(size, Value) for start, size, _ in parts):
+            raise UnsupportedError("it indexes a ref with an array, or with a slice of traced size")
+        starts, sizes, steps = zip(*parts, strict=True) if parts else ((), (), ())
+        axes = zip(starts, sizes, ref.shape, strict=True)
+        firsts = [_from_the_end(r, s, whole) if slides or size is None else s for s, size, whole in axes]
+        ref = r.window(ref, firsts, sizes, steps, slides=slides)
+    return ref
+
+
+def _from_the_end(r: Recorder, start: Value | int, size: int) -> Value | int:
+    """As in Python, a negative index counts from the end."""
+    if not isinstance(start, Value) or start.constant is not None:
+        number = int(start.constant if isinstance(start, Value) else start)
+        return number + size * (number < 0)
+    start = r.convert(start, INT32)
+    is_negative = r.elementwise("lt", start, constant(0, INT32))
+    return r.elementwise("where", is_negative, r.elementwise("add", start, constant(size, INT32)), start)
+
+
+@rule("get")
+def _get(r: Recorder, equation: Any, ref: Value, *index: Value) -> Value:
+    return r.load(_indexed(r, ref, equation.params["tree"].unflatten(index)))
+
+
+@rule("swap", "addupdate")
+def _swap(r: Recorder, equation: Any, ref: Value, x: Value, *index: Value) -> list[Value]:
+    ref = _indexed(r, ref, equation.params["tree"].unflatten(index))
+    old = r.load(ref)
+    r.store(ref, x if equation.outvars else r.elementwise("add", old, x))
+    return [old] * len(equation.outvars)
+
+
+def _masked(r: Recorder, ref: Value, mask: Value | None, other: Value | None) -> list[Value]:
+    """The inputs of a masked operation."""
+    other = constant(unwritten(ref.dtype), ref.dtype) if other is None else r.convert(other, ref.dtype)
+    mask = constant(True, bool) if mask is None else r.convert(mask, np.dtype(bool))
+    return [ref, r.broadcast(other, ref.shape), r.broadcast(mask, ref.shape)]
+
+
+@rule("masked_load")
+def _masked_load(r: Recorder, equation: Any, *args: Value) -> Value:
+    ref, transforms, mask, other = equation.params["args_tree"].unflatten(args)
+    ref = _indexed(r, ref, transforms, slides=False)
+    return r.op("masked_load", _masked(r, ref, None if other is None else mask, other), ref.shape, ref.dtype)
+
+
+@rule("masked_swap")
+def _masked_swap(r: Recorder, equation: Any, *args: Value) -> Value:
+    ref, transforms, x, mask = equation.params["args_tree"].unflatten(args)
+    inputs = _masked(r, _indexed(r, ref, transforms, slides=False), mask, x)
+    old = r.op("masked_load", inputs, x.shape, x.dtype)
+    r.ops.append(Op("masked_store", inputs, []))
+    return old
+
+
+@rule("dma_start")
+def _copy(r: Recorder, equation: Any, *args: Value) -> list[Value]:
+    source, destination, *_, device = equation.params["tree"].unflatten(args)
+    if device is not None or equation.params.get("add"):
+        raise UnsupportedError("it copies to another device, or adds as it copies")
+    source, destination = _indexed(r, source, ()), _indexed(r, destination, ())
+    if (source.shape, source.dtype) != (destination.shape, destination.dtype):
+        raise UnsupportedError("it copies between refs that differ in shape or type")
+    r.store(destination, r.load(source))
+    return []
+
+
+@rule("dma_wait", "delay", "add_dependency", "debug_barrier_p")
+def _nothing(r: Recorder, *_: Any) -> list[Value]:
+    return []
+
+
+@rule("run_scoped")
+def _scoped(r: Recorder, equation: Any, *args: Value) -> list[Value]:
+    jaxpr = equation.params["jaxpr"]
+    refs = [r.ref_for(v.aval, "scoped") for v in jaxpr.invars[len(args) - len(jaxpr.constvars) :]]
+    for ref in refs:
+        r.allocate(ref, constant(unwritten(ref.dtype), ref.dtype))
+    return r.inline(jaxpr, [*args, *refs])
+
+
+# Calls, branches and loops
+
+
+@rule("program_id", "num_programs")
+def _grid(r: Recorder, equation: Any) -> Value:
+    return r.axes[equation.params["axis"]][equation.primitive.name == "num_programs"]
+
+
+@rule("jit", "closed_call", "core_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint")
+def _call(r: Recorder, equation: Any, *args: Value) -> list[Value]:
+    return r.inline(equation.params.get("jaxpr") or equation.params["call_jaxpr"], args)
+
+
+def _like(values: Sequence[Value], name: str) -> list[Value]:
+    return [Value(x.shape, x.dtype, name) for x in values]
+
+
+@rule("cond")
+def _cond(r: Recorder, equation: Any, which: Value, *args: Value) -> list[Value]:
+    bodies = [r.body([], functools.partial(r.inline, branch, args)) for branch in equation.params["branches"]]
+    r.ops.append(Op("cond", [which], results := _like(bodies[0].outputs, "chosen"), bodies=bodies))
+    return results
+
+
+def _loop(r: Recorder, firsts: Sequence[Value], *parts: Callable[[list[Value]], list[Value]]) -> list[Value]:
+    """`parts` are the test and the step, as functions of the carries."""
+    carries = _like(firsts, "carry")
+    bodies = [r.body(carries, functools.partial(part, carries)) for part in parts]
+    r.ops.append(Op("while", list(firsts), results := _like(firsts, "carry"), bodies=bodies))
+    return results
+
+
+@rule("while")
+def _while(r: Recorder, equation: Any, *args: Value) -> list[Value]:
+    p = equation.params
+    a, b = p["cond_nconsts"], p["cond_nconsts"] + p["body_nconsts"]
+    return _loop(
+        r,
+        args[b:],
+        lambda carries: r.inline(p["cond_jaxpr"], [*args[:a], *carries]),
+        lambda carries: r.inline(p["body_jaxpr"], [*args[a:b], *carries]),
+    )
+
+
+@rule("scan")
+def _scan(r: Recorder, equation: Any, *args: Value) -> list[Value]:
+    p, length = equation.params, equation.params["length"]
+    if "ft_in" in p:  # from JAX 0.11 on
+        fixed, firsts, xs = (list(part) for part in p["ft_in"].update(args).unpack())
+    else:
+        a, b = p["num_consts"], p["num_consts"] + p["num_carry"]
+        fixed, firsts, xs = list(args[:a]), list(args[a:b]), list(args[b:])
+    stacks = [r.allocate(r.ref_for(v.aval, "stacked")) for v in equation.outvars[len(firsts) :]]
+
+    def step(carries: list[Value]) -> list[Value]:
+        count, *carries = carries
+        i = r.elementwise("sub", constant(length - 1, INT32), count) if p["reverse"] else count
+        results = r.inline(p["jaxpr"], [*fixed, *carries, *(r.slab(x, 0, i, None) for x in xs)])
+        for stack, y in zip(stacks, results[len(carries) :], strict=True):
+            r.store(r.slab(stack, 0, i, None), y)
+        return [r.elementwise("add", count, constant(1, INT32)), *results[: len(carries)]]
+
+    def test(carries: list[Value]) -> list[Value]:
+        return [r.elementwise("lt", carries[0], constant(length, INT32))]
+
+    lasts = _loop(r, [constant(0, INT32), *firsts], test, step)[1:] if length else firsts
+    return [*lasts, *map(r.load, stacks)]
