@@ -50,6 +50,7 @@ from zoo.tools.check import check
 from zoo.tools.compile import compile
 from zoo.tools.explain import explain
 from zoo.tools.profile import profile
+from zoo.tools.source import source
 from zoo.tools.tune import tune
 
 __all__ = [
@@ -128,6 +129,7 @@ __all__ = [
     "silu",
     "softmax",
     "softplus",
+    "source",
     "sum",
     "swiglu",
     "tanh",

@@ -15,6 +15,7 @@ import typer
 
 from zoo.core import arguments, registry
 from zoo.core.cases import Case
+from zoo.core.config import TARGETS, config
 from zoo.tools import compile as compiler
 from zoo.tools import plugins
 from zoo.tools.bench import bench_case
@@ -97,11 +98,16 @@ def list_operators(as_json: AsJson = False) -> None:
 
 
 @app.command()
-def check(names: Names = None, dtype: Dtype = None, as_json: AsJson = False) -> None:
+def check(
+    names: Names = None,
+    dtype: Dtype = None,
+    as_json: AsJson = False,
+    target: Annotated[str | None, typer.Option(help=f"As in zoo.config: {', '.join(TARGETS)}.")] = None,
+) -> None:
     """Check operators on this machine's device: values and gradients, against float64 references."""
     jobs = [(op, case) for op in _operators(names) for case in _in_type(op.cases.checks, dtype)]
     machine, results = _machine(), []
-    with progress(len(jobs)) as advance:
+    with config(target=target), progress(len(jobs)) as advance:
         for op, case in jobs:
             advance(op.name)
             results.append(outcome(op, case))

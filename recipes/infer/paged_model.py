@@ -137,8 +137,8 @@ def pool_dtype(model_dtype: str, quantize_cache: str | None) -> str:
     """The cache's type: the model's own, unless that is one that every step would copy whole."""
     if quantize_cache not in (None, "int8"):
         raise ValueError(f"quantize_cache must be None or 'int8', but got {quantize_cache!r}.")
-    copied = [("tpu", "float16")] + ([("cpu", "bfloat16")] if jax.__version_info__ < (0, 12) else [])
-    return quantize_cache or ("float32" if (jax.default_backend(), model_dtype) in copied else model_dtype)
+    is_copied = (jax.default_backend(), model_dtype) == ("tpu", "float16")
+    return quantize_cache or ("float32" if is_copied else model_dtype)
 
 
 def bytes_per_token(config: Config, pool_dtype: str) -> int:
@@ -155,7 +155,7 @@ def _bucket(count: int) -> int:
 
 
 def _whole_tiles(matrix: Any) -> Any:
-    """Add rows of zeros, once. A kernel would pad GPT-2's 50,257 rows in a fresh copy for every token."""
+    """Add rows of zeros, once. A GPU's kernel would pad GPT-2's 50,257 rows in a fresh copy for each token."""
     rows, is_4_bit = matrix.shape[0], getattr(matrix, "bits", None) == 4
     if rows < _HEAD_TILE or rows % _HEAD_TILE == 0:
         return matrix

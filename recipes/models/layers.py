@@ -34,7 +34,8 @@ class Layers:
         matrix, bias = weights[name], weights.get(f"{name}_bias")
         if isinstance(matrix, zoo.Quantized):
             return self.ops.quantized_linear(x, matrix, bias)
-        return self.ops.linear(x, matrix.astype(x.dtype), bias)
+        matrix = matrix if x.dtype == "float32" else matrix.astype(x.dtype)
+        return self.ops.linear(x, matrix, bias, promote=True)
 
     def attention(self, query: Array, key: Array, value: Array) -> Array:
         """Causal attention. All are [batch, heads, length, head_dim], and query heads may share a key."""

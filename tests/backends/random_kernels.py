@@ -134,6 +134,7 @@ class Body:
         if self.number(0, 2):
             return lax.slice_in_dim(x, self.number(0, x.shape[axis] // 2), None, self.number(1, 3), axis)
         start = self.step * self.pick([1, -1, 5, 10**9]) + self.number(-2, 2)
+        x = lax.optimization_barrier(x)  # or XLA joins this slice to the block's, and forgets to clamp it
         return lax.dynamic_slice_in_dim(x, start, self.number(1, x.shape[axis]), axis)
 
     def do_join(self, x):

@@ -5,45 +5,49 @@ end. Pallas still checks the arguments, traces the kernel and handles `vmap`. An
 lowered as it always was.
 """
 
-import functools
 from typing import Any
 
 import jax
 from jax.interpreters import mlir
 
-from zoo.backends import internals, native, runner, simulator
-from zoo.backends.kernel import Kernel, UnsupportedError
+from zoo.backends import internals, native, runner, simulator, trial
+from zoo.backends.kernel import Kernel
 
 # The marks. AUTO is NATIVE where the compiler can take the kernel, and otherwise RUNNER.
 AUTO, NATIVE, RUNNER = ON_CPU = "auto", "native", "runner"
 SIMULATOR = simulator.PARAMS
 
 
-def _run(mark: Any, kernel: Kernel, *args: Any) -> Any:
+def why_not_native(kernel: Kernel) -> str:
+    """A clause that follows "because", or nothing if the native back end can take the kernel here."""
+    return trial.trouble() or native.refusal(kernel)
+
+
+def _back_end(kernel: Kernel, mark: Any, *, for_export: bool) -> Any:
     if mark == SIMULATOR:
-        return simulator.run(kernel, *args)
-    if mark != RUNNER:
-        try:
-            return native.run(kernel, *args)
-        except UnsupportedError as error:
-            if mark == NATIVE:
-                raise NotImplementedError(
-                    f"The native back end cannot compile the kernel `{kernel.name}`, because {error}. "
-                    'Under target="auto" it goes to the grid runner.'
-                ) from None
-    return runner.run(kernel, *args)
+        return simulator
+    if mark == RUNNER or for_export:  # an exported program must run where our machine code is not loaded
+        return runner
+    reason = why_not_native(kernel)
+    if reason and mark == NATIVE:
+        raise NotImplementedError(
+            f"The native back end cannot compile the kernel `{kernel.name}`, because {reason}. "
+            'Under target="auto" it goes to the grid runner.'
+        )
+    return runner if reason else native
 
 
 def _lower(context: Any, *operands: Any, interpret: Any, **params: Any) -> Any:
     if interpret not in (*ON_CPU, SIMULATOR):
         return internals.stock_lowering(context, *operands, interpret=interpret, **params)
-    if interpret != SIMULATOR and context.module_context.lowering_parameters.for_export:
-        interpret = RUNNER  # an exported program must run where our machine code is not loaded
-    run = functools.partial(_run, interpret, Kernel(params))
+    kernel = Kernel(params)
+    back_end = _back_end(kernel, interpret, for_export=context.module_context.lowering_parameters.for_export)
     # Under `shard_map`, a type also says how a value varies across devices. Inside a kernel nothing does.
     context.avals_in = [jax.core.ShapedArray(a.shape, a.dtype, sharding=a.sharding) for a in context.avals_in]
     with internals.check_vma(False):
-        return mlir.lower_fun(lambda *args: run(*args), multiple_results=True)(context, *operands)
+        return mlir.lower_fun(lambda *args: back_end.run(kernel, *args), multiple_results=True)(
+            context, *operands
+        )
 
 
 mlir.register_lowering(internals.pallas_call_p, _lower, platform="cpu")

@@ -9,6 +9,7 @@
 | `cpu/jit.py` | machine code, which XLA calls |
 """
 
+import functools
 import warnings
 
 import jax
@@ -17,16 +18,42 @@ from jax import Array
 from zoo.backends import independence
 from zoo.backends.cpu import jit, llvm
 from zoo.backends.cpu.launch import loop_nest
+from zoo.backends.cpu.listing import listing
 from zoo.backends.cpu.loops import Nest
 from zoo.backends.cpu.machine import Machine, host
 from zoo.backends.flatten import flatten
-from zoo.backends.kernel import Kernel
+from zoo.backends.kernel import Kernel, UnsupportedError
 from zoo.backends.runner import fresh_output
+
+# `refusal` and then `loops` want the same kernel.
+_flattened = functools.lru_cache(maxsize=1)(flatten)
+
+
+def refusal(kernel: Kernel) -> str:
+    """What the kernel needs and the compiler lacks, or nothing."""
+    try:
+        _flattened(kernel)
+    except UnsupportedError as error:
+        return str(error)
+    return ""
+
+
+def source(kernel: Kernel, language: str) -> str:
+    """The result of a pass: "loops", "llvm" or "assembly"."""
+    machine = host()
+    nest = loops(kernel, machine)
+    if language == "loops":
+        return listing(nest)
+    text = llvm.module(nest, machine)
+    return (
+        f"; {kernel.name}\n{text}"
+        if language == "llvm"
+        else f"# {kernel.name}\n{jit.assembly(text, machine)}"
+    )
 
 
 def loops(kernel: Kernel, machine: Machine) -> Nest:
-    """Raises `UnsupportedError` if the kernel needs something that the compiler lacks."""
-    program = flatten(kernel)
+    program = _flattened(kernel)
     plan = independence.plan(program)
     for message in plan.warnings:
         warnings.warn(message, stacklevel=1)

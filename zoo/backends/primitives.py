@@ -114,7 +114,17 @@ RULES["clamp"] = _formula(lambda low, x, high: lax.min(lax.max(x, low), high))
 # Shapes
 
 
-@rule("stop_gradient", "copy", "copy_p", "multiple_of", "max_contiguous", "name", "pvary", "stage")
+@rule(
+    "stop_gradient",
+    "copy",
+    "copy_p",
+    "multiple_of",
+    "max_contiguous",
+    "name",
+    "pvary",
+    "stage",
+    "optimization_barrier",
+)
 def _identity(r: Recorder, _: Any, *args: Value) -> list[Value]:
     return list(args)
 

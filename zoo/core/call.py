@@ -29,9 +29,10 @@ def call_on(
 def pallas_call(kernel: Callable[..., None], out_shape: Any, **options: Any) -> Callable[..., Any]:
     """`pl.pallas_call`, with the same arguments, that also runs fast on a CPU.
 
-    On a TPU or GPU the kernel is compiled for that device. On a CPU it goes through the grid runner,
-    which gives the results of `interpret=True` in time proportional to the work. Padding beyond a ragged
-    edge, unwritten outputs and fresh scratch hold NaN there.
+    On a TPU or GPU the kernel is compiled for that device. On a CPU the zoo compiles it to vector code, and
+    shares the independent axes of its grid among the cores. Padding beyond a ragged edge, unwritten outputs
+    and fresh scratch hold NaN there. A kernel that needs what this compiler lacks, such as `pl.debug_print`,
+    goes to the slower grid runner: `zoo.explain` says which, and why.
 
     Args:
         kernel: A function that takes a ref for each input, output and scratch buffer.

@@ -46,9 +46,11 @@ def config(*, target: str | None = None, max_tile: int | None = None) -> context
     """Change how kernels are launched inside a `with` block. What you leave out keeps its value.
 
     Args:
-        target: `"auto"` compiles for the device that holds the data, and uses the grid runner on a CPU.
-            `"interpret"` uses Pallas's own interpreter. `"tpu-interpret"` simulates a TPU with two cores,
-            slowly. It raises on an access out of bounds, and when the two cores race for the same memory.
+        target: `"auto"` compiles for the device that holds the data. On a CPU it uses the native back end,
+            and the grid runner for a kernel that the native one cannot take. `"native"` raises for such a
+            kernel instead, and `"runner"` always uses the grid runner. `"interpret"` uses Pallas's own
+            interpreter. `"tpu-interpret"` simulates a TPU with two cores, slowly. It raises on an access out
+            of bounds, and when the two cores race for the same memory.
         max_tile: The longest side that an operator's tile may have, so that a small input crosses many
             tile edges. A real TPU raises the cap to 128 and a real GPU to 16. A side that an algorithm
             needs whole, such as the width of an attention head, is never cut.

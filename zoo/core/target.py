@@ -71,7 +71,9 @@ class Target:
             return self.whole(size)
         if self.platform == "tpu":
             return Axis(size, _power_of_two_below(want))
-        return Axis(size, want if cap == want else _even_tile(size, want))
+        return Axis(
+            size, want if cap == want else _even_tile(size, want, 16 if matrix and want % 16 == 0 else 1)
+        )
 
     def whole(self, size: int, *, matrix: bool = False) -> Axis:
         """A side that one tile covers. On a GPU that tile is ragged unless the size is a power of two."""
@@ -85,11 +87,14 @@ def _power_of_two_below(n: int) -> int:
     return 1 << (n.bit_length() - 1)
 
 
-def _even_tile(size: int, want: int) -> int:
-    """A tile near `want` that divides `size` if one does, to spare the CPU a copy of the last tile."""
+def _even_tile(size: int, want: int, multiple: int) -> int:
+    """A tile near `want` that divides `size` if one does, to spare the CPU a copy of the last tile.
+
+    A product is fastest when its tiles are a `multiple` of a vector's length.
+    """
     fewest = pl.cdiv(size, want)
-    count = next((n for n in range(fewest, 2 * fewest + 1) if size % n == 0), fewest)
-    return pl.cdiv(size, count)
+    count = next((n for n in range(fewest, 2 * fewest + 1) if size % (n * multiple) == 0), fewest)
+    return pl.cdiv(size, count * multiple) * multiple
 
 
 def _real(platform: str) -> Target:

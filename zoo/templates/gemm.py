@@ -102,7 +102,7 @@ def product_gradients(a: Array, b: Array, dc: Array, *, name: str) -> tuple[Arra
 
 def _tiles(target: Target, rows: int, cols: int, depth: int) -> tuple[Axis, Axis, Axis]:
     """Large tiles reuse each loaded element more often. The chip's memory sets the limit."""
-    on_cpu = (512, 256, 256) if rows > 8 else (8, 128, 4096)  # a few rows reuse nothing, so read long runs
+    on_cpu = (512, 256, 2048) if rows > 8 else (8, 128, 4096)  # a few rows reuse nothing, so read long runs
     want_m, want_n, want_k = target.pick(cpu=on_cpu, tpu=(512, 512, 512), gpu=(64, 128, 32))
     m = target.split(rows, want_m, matrix=True)
     return m, target.split(cols, want_n, matrix=True), target.split(depth, want_k, matrix=True)

@@ -58,7 +58,7 @@ class Sweep:
     Attributes:
         window: The window as this target lays it out. Every line must come from this one.
         positions: The result's line, cut into tiles.
-        run: How many taps one step takes. A CPU takes several, because XLA then makes one loop of them.
+        run: How many taps one step takes. A CPU takes several, and makes one product or one loop of them.
         taps: [phases of the result, steps, run]: which tap comes when. A phase that has fewer steps than
             the others skips the rest.
     """
@@ -200,7 +200,10 @@ class Sweep:
             ids, (table, _) = where[:-2], where[-2:]
             *plane, row = source.index(*ids)
             start = ids[POSITION] * tile + offset(ids, table, tap)
-            return *plane, row * rows, lax.div(start, jnp.int32(halo)) * halo if halo else start
+            if halo:
+                return *plane, row * rows, lax.div(start, jnp.int32(halo)) * halo
+            # The minimum changes nothing, but shows the compiler that no tile hangs over the edge.
+            return *plane, row * rows, lax.min(start, jnp.int32(array.shape[-1] - tile))
 
         block = (*squeezed, pl.Element(rows), pl.Element(tile + halo))
         return [Operand(array, block, functools.partial(index, tap)) for tap in range(self.run)]

@@ -13,6 +13,9 @@ import jax.numpy as jnp
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from zoo.backends import trial
+from zoo.backends.cache import cache_folder
+from zoo.backends.cpu import machine
 from zoo.core import tuned
 from zoo.core.target import current_target
 from zoo.ops.nn.silu import silu, silu_reference
@@ -21,7 +24,7 @@ from zoo.tools.check import check
 from zoo.tools.compile import HOW_TO_INSTALL, find_compilers
 from zoo.tools.tables import Tabular
 
-_TARGETS = {"cpu": "cpu, through the grid runner", "tpu": "tpu, through Mosaic", "gpu": "gpu, through Triton"}
+_TARGETS = {"cpu": "cpu", "tpu": "tpu, through Mosaic", "gpu": "gpu, through Triton"}
 _EXTRAS = ("lessons", "recipes")
 
 
@@ -99,6 +102,19 @@ def _tool_findings() -> Iterator[Finding]:
         yield Finding(f"plug-in {name}", *(("did not load", "note", trouble) if trouble else ("loaded",)))
 
 
+def _cpu_findings() -> Iterator[Finding]:
+    if trouble := trial.trouble():
+        fix = f"Kernels are right but slower, because {trouble}. To try again, delete {cache_folder() / 'kernels'}."
+        yield Finding("CPU back end", "the grid runner", "note", fix)
+        return
+    yield Finding("CPU back end", "native")
+    for subject, find in [("instructions", lambda: machine.host().name), ("threads", machine.threads)]:
+        try:
+            yield Finding(subject, str(find()))
+        except ValueError as error:
+            yield Finding(subject, "not known", "problem", str(error))
+
+
 def _device_findings() -> Iterator[Finding]:
     try:
         devices = jax.devices()
@@ -113,6 +129,7 @@ def _device_findings() -> Iterator[Finding]:
     else:
         yield Finding("devices", kinds)
     yield Finding("target", _TARGETS[current_target().platform])
+    yield from _cpu_findings()
     try:
         check(silu, silu_reference, jnp.linspace(-3, 3, 300))
     except Exception as error:

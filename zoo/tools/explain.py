@@ -9,16 +9,15 @@ import jax
 import numpy as np
 from jax.experimental import pallas as pl
 
-from zoo.backends.kernel import block_shape
+from zoo.backends.kernel import Kernel, block_shape
+from zoo.backends.lowering import AUTO, NATIVE, ON_CPU, RUNNER, why_not_native
 from zoo.core import arguments
-from zoo.core.compiled import is_array, over_leaves
-from zoo.core.config import override
-from zoo.core.target import PLATFORMS, current_target, emulated
+from zoo.core.target import PLATFORMS, current_target
 from zoo.tools.roofline import Roofline, given_or_measured
 from zoo.tools.steps import Steps, step_through
 from zoo.tools.tables import Tabular, metric, sides
 from zoo.tools.timeline import Timeline, model_timeline
-from zoo.tools.tracing import Found, find_launches, follow, kernel_name, over_grid
+from zoo.tools.tracing import Found, follow, kernel_name, launches_in, over_grid
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -65,6 +64,9 @@ class Launch:
         flops: Floating-point operations on whole blocks. An exponential or a maximum counts as one.
         repeats: How often a `scan` around the launch runs it. The figures above are for once.
         step_flops: [steps]: how `flops` is spread over the grid steps, in running order.
+        backend: What runs it. On a CPU: "native", "runner", "interpreter", "simulator", or "none" if the
+            launch would raise. Otherwise "Mosaic" or "Triton".
+        reason: Why that is not "native", on a CPU.
     """
 
     name: str
@@ -75,6 +77,8 @@ class Launch:
     flops: int
     repeats: int
     step_flops: np.ndarray = dataclasses.field(repr=False)
+    backend: str = ""
+    reason: str = ""
 
     def moves(self, block: Block) -> np.ndarray:
         """[steps]: whether an input block is loaded before each step, or an output block stored after it."""
@@ -180,18 +184,23 @@ class Explanation(Tabular):
                 metric(launch.bytes_moved, "B"),
                 metric(launch.on_chip_bytes, "B"),
                 metric(launch.flops),
+                launch.backend,
             ]
             for launch in self.launches
         ]
-        header = ["kernel", "grid", "blocks", "bytes moved", "on-chip bytes", "FLOPs"]
-        return header, rows or [["no kernel is launched"] + [""] * 5]
+        header = ["kernel", "grid", "blocks", "bytes moved", "on-chip bytes", "FLOPs", "back end"]
+        return header, rows or [["no kernel is launched"] + [""] * 6]
+
+    def _notes(self) -> Sequence[str]:
+        notes = [f"{x.name} is not native, because {x.reason}." for x in self.launches if x.reason]
+        return list(dict.fromkeys(notes))
 
 
 def explain(fn: Callable[..., Any], *args: Any, platform: str | None = None) -> Explanation:
     """Describe each kernel that `fn(*args)` launches, without running it.
 
     The figures are counted from the launch's real grid, index maps and body. A zoo operator's reduction
-    is shown as the last axes of its grid, also where the target runs it as a loop inside the kernel.
+    is shown as the last axes of its grid, also for a GPU, which runs it as a loop inside the kernel.
 
     The result prints as a table, and draws itself with `plot`, `steps`, `timeline`, `plot_roofline` and
     `plot_errors`.
@@ -209,14 +218,28 @@ def explain(fn: Callable[..., Any], *args: Any, platform: str | None = None) -> 
     """
     platform = current_target().platform if platform is None else platform
     arguments.one_of("platform", platform, PLATFORMS)
-    call, arrays = over_leaves(lambda x: is_array(x) or isinstance(x, jax.ShapeDtypeStruct), fn, args)
-    with override(pinned=emulated(platform), describe=True):
-        jaxpr = jax.make_jaxpr(call)(*arrays.values())
-    known = [x if is_array(x) and not isinstance(x, jax.core.Tracer) else None for x in arrays.values()]
-    return Explanation(tuple(describe_launch(found) for found in find_launches(jaxpr, known)))
+    return Explanation(tuple(describe_launch(found, platform) for found in launches_in(fn, args, platform)))
 
 
-def describe_launch(found: Found) -> Launch:
+def _back_end(params: dict[str, Any], platform: str) -> tuple[str, str]:
+    """What would run a launch and, on a CPU, why the native back end would not."""
+    mark, target = params["interpret"], current_target()
+    if mark in ON_CPU and (target.platform == platform or platform != "cpu"):
+        mark = (
+            target.interpret if target.platform == platform else False
+        )  # what it is when it is not traced here
+    if mark in (AUTO, NATIVE):
+        reason = why_not_native(Kernel(params))
+        return ("native", "") if not reason else ("runner" if mark == AUTO else "none", reason)
+    if mark:
+        return {RUNNER: "runner", True: "interpreter"}.get(mark, "simulator"), "it was asked for"
+    if platform == "cpu":
+        return "none", "it is not launched with `zoo.pallas_call`"
+    return {"tpu": "Mosaic", "gpu": "Triton"}[platform], ""
+
+
+def describe_launch(found: Found, platform: str) -> Launch:
+    backend, reason = _back_end(found.params, platform)
     kernel, mapping, name = found.params["jaxpr"], found.params["grid_mapping"], kernel_name(found.params)
     operands = iter(found.operands)
     sizes = [size if isinstance(size, int) else next(operands) for size in mapping.grid]
@@ -253,6 +276,8 @@ def describe_launch(found: Found) -> Launch:
         flops=int(step_flops.sum()),
         repeats=found.repeats,
         step_flops=step_flops,
+        backend=backend,
+        reason=reason,
     )
 
 

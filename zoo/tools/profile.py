@@ -251,7 +251,7 @@ def _counter(whole: Part, described: Part) -> Callable[[Run], tuple[int, int]]:
                 dataclasses.replace(f, params=readable[id(f.params)])
                 for f in find_launches(part, run.operands)
             ]
-            kernels = Explanation(tuple(map(describe_launch, found)))
+            kernels = Explanation(tuple(describe_launch(f, current_target().platform) for f in found))
             counted[key] = part.plain_flops + kernels.flops, min(part.bytes, kernels.bytes_moved)
         return counted[key]
 

@@ -15,6 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal, jaxprs_in_params
 
+from zoo.core.compiled import is_array, over_leaves
+from zoo.core.config import override
+from zoo.core.target import emulated
+
 _ARITHMETIC = {"abs", "add", "add_any", "div", "integer_pow", "max", "min", "mul", "neg", "square", "sub"}
 _FUNCTIONS = {"cos", "erf", "exp", "exp2", "expm1", "log", "log1p", "logistic", "pow", "rsqrt", "sin", "sqrt"}
 _ONE_FLOP_AN_ELEMENT = _ARITHMETIC | _FUNCTIONS | {"tanh"}
@@ -72,6 +76,15 @@ def _evaluate(equation: Any, args: Sequence[Any]) -> list[Any]:
         return []
     result = equation.primitive.bind(*args, **equation.primitive.get_bind_params(equation.params))
     return result if equation.primitive.multiple_results else [result]
+
+
+def launches_in(fn: Callable[..., Any], args: Sequence[Any], platform: str) -> list[Found]:
+    """What `fn(*args)` launches, with a platform's tiles. A `jax.ShapeDtypeStruct` can stand for an array."""
+    call, arrays = over_leaves(lambda x: is_array(x) or isinstance(x, jax.ShapeDtypeStruct), fn, args)
+    with override(pinned=emulated(platform), describe=True):
+        jaxpr = jax.make_jaxpr(call)(*arrays.values())
+    known = [x if is_array(x) and not isinstance(x, jax.core.Tracer) else None for x in arrays.values()]
+    return list(find_launches(jaxpr, known))
 
 
 def find_launches(jaxpr: Any, args: Sequence[Any], repeats: int = 1) -> Generator[Found, None, list[Any]]:

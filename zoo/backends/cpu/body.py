@@ -4,7 +4,7 @@ A lazy tile is stored for one of three reasons: it is costly, and would otherwis
 it reads memory that is about to change; or it is a reduction or a product, which have loops of their own.
 """
 
-from collections import ChainMap, defaultdict
+from collections import ChainMap, Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -30,11 +30,11 @@ class Scope:
     def run(self, body: Body, destinations: Sequence[Stored] = ()) -> list[Tile]:
         """Gives the body's outputs, or stores them in `destinations`."""
         loops, last_use = _loops_that_use(body), {value: op for op in body.ops for value in op.uses}
-        own = self.tiles.maps[0]
+        own, inlined = self.tiles.maps[0], _inlined_scalars(body)
         for op in body.ops:
             ending = [value for value in op.uses if last_use[value] is op and value not in body.outputs]
             for value, tile in zip(op.outputs, self._apply(op, ending), strict=True):
-                self.define(value, tile)
+                self.define(value, tile, is_lazy=value in inlined)
                 is_shared = len(loops[value]) > 1
                 if tile.cost > _LONGEST_CHAIN or (
                     is_shared and (tile.cost > _CHEAP or isinstance(tile, Product))
@@ -46,9 +46,9 @@ class Scope:
             self._assign(destination, value, [] if value in body.outputs[n + 1 :] else [value])
         return [] if destinations else [self[value] for value in body.outputs]
 
-    def define(self, value: Value, tile: Tile) -> None:
-        """A scalar is computed on the spot."""
-        if not value.shape and value.root is None:
+    def define(self, value: Value, tile: Tile, *, is_lazy: bool = False) -> None:
+        """A scalar is computed on the spot, unless it `is_lazy`."""
+        if not value.shape and value.root is None and not is_lazy:
             tile = tiles.uniform((), self.code.let(value.name, tile.at(())))
         self.tiles[value] = tile
 
@@ -210,6 +210,20 @@ class Scope:
             run(op.bodies[1], carries)
         self.code.emit(While(test, condition, step))
         return carries
+
+
+def _inlined_scalars(body: Body) -> set[Value]:
+    """Those whose one use is to compute another scalar, or to choose a branch. They need no name."""
+    uses = Counter(
+        [
+            *(x for op in body.ops for x in [*op.inputs, *(x for b in op.bodies for x in b.uses)]),
+            *body.outputs,
+        ]
+    )
+    users = [
+        op for op in body.ops if op.name == "cond" or (op.name in ELEMENTWISE and not op.outputs[0].shape)
+    ]
+    return {x for x in [*(x for op in users for x in op.inputs), *body.outputs] if uses[x] == 1}
 
 
 def _loops_that_use(body: Body) -> dict[Value, set[frozenset[Any]]]:

@@ -5,7 +5,7 @@ needs no masks, and no array is ever padded as a whole.
 """
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from zoo.backends.cpu import tiles
 from zoo.backends.cpu.expressions import BOOL, Expression, Index, call, constant, lanes_of, load, position
@@ -20,9 +20,8 @@ def clear(code: Builder, tile: Stored) -> None:
 
 
 def fetch(code: Builder, window: Stored, copy: Stored) -> None:
-    if not _is_inside(window):
-        clear(code, copy)
-    for index, where in _parts_inside(code, window):
+    nothing = constant(unwritten(copy.dtype), copy.dtype)
+    for index, where in _parts_inside(code, window, otherwise=lambda index: copy.put(code, index, nothing)):
         copy.put(code, index, load(window.buffer, where))
 
 
@@ -40,15 +39,12 @@ def is_between(index: Index, low: int, high: int) -> Expression:
     return all_of([call("ge", x, position(Index(low))), call("le", x, position(Index(high)))])
 
 
-def _is_inside(window: Stored) -> bool:
-    corners = [window.mapping(tuple(Index(n * (size - 1)) for size in window.shape)) for n in (0, 1)]
-    return all(i.is_within(0, n - 1) for at in corners for i, n in zip(at, window.buffer.shape, strict=True))
-
-
-def _parts_inside(code: Builder, window: Stored) -> Iterator[tuple[Where, Where]]:
+def _parts_inside(
+    code: Builder, window: Stored, otherwise: Callable[[Where], None] = lambda _: None
+) -> Iterator[tuple[Where, Where]]:
     """Loops over what a window shares with its buffer, giving the index in each.
 
-    Only a vector that straddles the edge is taken lane by lane.
+    A vector that is not all inside goes to `otherwise`. If it straddles the edge, it is then taken lane by lane.
     """
 
     def limits(index: Where, *, whole: bool) -> list[tuple[Index, int, int]]:
@@ -70,7 +66,8 @@ def _parts_inside(code: Builder, window: Stored) -> Iterator[tuple[Where, Where]
 
     for index in code.vectors(window.shape, window.vector_axis, 2 * code.machine.lanes):
         yield from if_inside(index)
-        if lanes_of(index) > 1:
-            for _ in code.when(all_of([call("not", is_inside(index)), is_inside(index, whole=False)])):
+        for _ in code.when(call("not", is_inside(index))):
+            otherwise(index)
+            for _ in code.when(all_of([constant(lanes_of(index) > 1, BOOL), is_inside(index, whole=False)])):
                 for lane in code.loop(0, lanes_of(index)):
                     yield from if_inside(tuple(i.first + lane * i.step for i in index))

@@ -165,6 +165,13 @@ def as_index(x: Expression) -> Index | None:
     return x.index if isinstance(x, Position) else None
 
 
+def greatest(x: Expression) -> int:
+    """A number that an integer is sure not to exceed."""
+    if isinstance(x, Call) and x.name == "min":
+        return min(map(greatest, x.args))
+    return index.bounds[1] if (index := as_index(x)) else np.iinfo(x.dtype).max
+
+
 def lanes_of(index: Sequence[Index]) -> int:
     return max((i.lanes for i in index), default=1)
 
@@ -172,6 +179,15 @@ def lanes_of(index: Sequence[Index]) -> int:
 def load(buffer: Buffer, index: Sequence[Index]) -> Load:
     buffer.check(index)
     return Load(buffer.dtype, lanes_of(index), buffer, tuple(index))
+
+
+def loads_in(x: Expression) -> list[Load]:
+    pending, seen = [x], {}
+    while pending:
+        if (part := pending.pop()) not in seen:
+            seen[part] = None
+            pending += part.args if isinstance(part, Call) else ()
+    return [part for part in seen if isinstance(part, Load)]
 
 
 def spread(x: Expression, lanes: int) -> Expression:
@@ -194,7 +210,13 @@ def _folded(name: str, args: Sequence[Expression], dtype: np.dtype) -> Expressio
         for x, other in (args, args[::-1]):
             if isinstance(x, Constant):
                 return other if x.value == (name == "and") else x
-    if not isinstance(first := args[0], Constant):
+    first, last = args[0], args[-1]
+    if name == "add" and dtype.kind in "iu" and isinstance(last, Constant) and last.value == 0:
+        return first
+    if isinstance(first, Call) and first.name == "convert" and first.args[0].dtype == BOOL:  # as in `pl.when`
+        if isinstance(last, Constant) and (name, last.value) in (("ge", 1), ("le", 0)):
+            return first.args[0] if name == "ge" else call("not", first.args[0])
+    if not isinstance(first, Constant):
         return None
     if name == "not" and dtype == BOOL:
         return constant(not first.value, BOOL)

@@ -141,8 +141,8 @@ class _Function(Instructions):
                 self.variables[variable] = self.value(value)
             case Store(buffer, index, value):
                 self.store(buffer, index, self.value(value, lanes_of(index)))
-            case Prefetch(buffer, index, ahead):
-                address = self.get(f"getelementptr i8, ptr {self.address(buffer, index)}, i64 {ahead}")
+            case Prefetch(buffer, index):
+                address = self.address(buffer, index)
                 self.call(
                     "void", "llvm.prefetch.p0", [("ptr", address), ("i32", "0"), ("i32", "3"), ("i32", "1")]
                 )

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import keyword
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
@@ -19,10 +20,13 @@ from zoo.backends.cpu.expressions import (
     as_index,
     call,
     constant,
+    greatest,
+    loads_in,
     position,
     row_major,
 )
 from zoo.backends.cpu.machine import Machine
+from zoo.backends.operations import ELEMENTWISE
 
 
 @dataclasses.dataclass
@@ -40,11 +44,10 @@ class Store:
 
 @dataclasses.dataclass
 class Prefetch:
-    """A hint to bring the memory `ahead` bytes after an element into the cache. It may lie anywhere."""
+    """A hint to bring an element into the cache. It reads nothing, so it may lie outside its buffer."""
 
     buffer: Buffer
     index: tuple[Index, ...]
-    ahead: int
 
 
 @dataclasses.dataclass
@@ -119,6 +122,10 @@ class Nest:
     body: list[Statement]
 
 
+# A value is named after its operation, but must not be mistaken for it.
+_TAKEN = {*ELEMENTWISE, *keyword.kwlist, "sum", *"ijklmnpq"}
+
+
 def counted(variable: Variable) -> Index:
     return Index(terms=((variable, 1),))
 
@@ -137,7 +144,7 @@ class Builder:
 
     def name(self, stem: str) -> str:
         self._names[stem] += 1
-        return stem if self._names[stem] == 1 else f"{stem}_{self._names[stem]}"
+        return stem if self._names[stem] == 1 and stem not in _TAKEN else f"{stem}_{self._names[stem]}"
 
     @contextlib.contextmanager
     def block(self) -> Iterator[list[Statement]]:
@@ -164,9 +171,10 @@ class Builder:
             return Index(min(max(index.constant if index else low, low), high))
         if index and index.is_within(low, high):
             return index
+        most = max(min(high, greatest(value)), low)
         wide = value if value.dtype == INT64 else call("convert", value, dtype=INT64)
         inside = call("min", call("max", wide, constant(low, INT64)), constant(high, INT64))
-        self.emit(Assign(variable := Variable(INT64, 1, self.name(name), low=low, high=high), inside))
+        self.emit(Assign(variable := Variable(INT64, 1, self.name(name), low=low, high=most), inside))
         return counted(variable)
 
     def allocate(
@@ -182,6 +190,19 @@ class Builder:
     def store(self, buffer: Buffer, index: Sequence[Index], value: Expression) -> None:
         buffer.check(index)
         self.emit(Store(buffer, tuple(index), value))
+
+    def prefetch(self, x: Expression, counter: Index, ahead: int) -> None:
+        """Ask for the memory that `x` will read once a loop's counter has grown by `ahead`."""
+        for variable, _ in counter.terms:
+            for part in loads_in(x):
+                later = tuple(i.first + dict(i.terms).get(variable, 0) * ahead for i in part.index)
+                if part.lanes > 1 and later != tuple(i.first for i in part.index):
+                    self.emit(Prefetch(part.buffer, later))
+
+    def unrolled(self, count: int, times: int) -> Iterator[Index]:
+        """A loop whose body is written out several times, so that less time goes into counting."""
+        for first, length in self.strips(count, times):
+            yield from (first + n for n in range(length))
 
     def when(self, condition: Expression) -> Iterator[None]:
         """`for _ in when(...)` writes an `if`, or nothing at all if the condition is known to be false."""

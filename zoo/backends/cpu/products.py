@@ -7,16 +7,28 @@ and a part of `b`, *packed* into the order in which it is read, stays in the sec
 With few rows, each element of `b` is used too seldom to be worth packing, and is read where it lies.
 """
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 
-from zoo.backends.cpu.expressions import ZERO, Expression, Index, Variable, call, constant, shuffle, spread
-from zoo.backends.cpu.loops import Assign, Builder, Comment, Prefetch
+from zoo.backends.cpu.expressions import (
+    ZERO,
+    Constant,
+    Expression,
+    Index,
+    Variable,
+    call,
+    constant,
+    shuffle,
+    spread,
+)
+from zoo.backends.cpu.loops import Assign, Builder, Comment
 from zoo.backends.cpu.reductions import across_lanes
 from zoo.backends.cpu.tiles import Mapping, Stored, Tile, Where, computed, copy, transpose, uniform, window
 
 _DEPTH = 256  # of k at a time: a few such rows of `a` and one panel of `b` fill most of a 32 kB cache
 _PACKED = 2**16  # elements of `b` at a time: half of a 512 kB cache
 _FEW_ROWS = 8
+_CLOSE = 256  # rows of `b` that are no further apart are as good as packed
 
 
 class Product(Tile):
@@ -51,7 +63,7 @@ class Product(Tile):
             elif b.fast_axis == 0:
                 _along_k(code, a, b, addend, result)
             else:
-                _row_by_row(code, a, b, addend, result)
+                _row_by_row(code, a, b, addend, result, batch[-1] if batch else ZERO)
 
 
 def _add_product(code: Builder, total: Variable, x: Expression, y: Expression) -> None:
@@ -81,12 +93,17 @@ def _block(
     """One block of sums, in registers: at each k, a row of `b` times each element of a column of `a`."""
     (rows, depth), columns = a.shape, ZERO.vector(out.shape[1])
     sums = [code.variable("sum", constant(0, out.dtype), out.shape[1]) for _ in range(rows)]
-    for k in code.loop(0, depth):
+    for k in code.unrolled(depth, 4):
         row = code.let("row", row_of_b(k))
         for r, total in enumerate(sums):
             _add_product(code, total, a.at((Index(r), k)), row)
     for r, total in enumerate(sums):
-        out.put(code, (Index(r), columns), call("add", addend.at((Index(r), columns)), total))
+        _put(code, out, (Index(r), columns), addend, total)
+
+
+def _put(code: Builder, out: Stored, index: Where, addend: Tile, total: Expression) -> None:
+    x = addend.at(index)
+    out.put(code, index, total if isinstance(x, Constant) and x.value == 0 else call("add", x, total))
 
 
 def _packed(code: Builder, a: Tile, b: Tile, addend: Tile, out: Stored) -> None:
@@ -103,6 +120,9 @@ def _packed(code: Builder, a: Tile, b: Tile, addend: Tile, out: Stored) -> None:
                 if not _stays_in_cache(strip):
                     strip = computed(code, strip, "strip")
                 for panel, across in _panels(code, columns, width):
+                    if (panel * 16).is_within(0, depth - 2):
+                        for r in range(rows):
+                            code.prefetch(a.at((i + r, (k0 + panel * 16).vector(2))), i, height)
                     corner, shape = (i, j0 + panel * width), (rows, across)
                     _block(
                         code,
@@ -124,6 +144,10 @@ def _panels(code: Builder, columns: int, width: int) -> Iterator[tuple[Index, in
 def _pack(code: Builder, b: Tile, width: int) -> Stored:
     """[k, n] as [panels, k, width], so that a block of sums reads one stretch of memory."""
     (depth, columns), count = b.shape, b.shape[1] // width
+    if isinstance(b, Stored) and b.strides[1] == 1 and 0 < (b.strides[0] or 0) <= _CLOSE:
+        return b.mapped(
+            (-(-columns // width), depth, width), Mapping((ZERO, ZERO), ((1, width), (0, 1), (1, 1)))
+        )
     # The spare row keeps the panels from competing for the same places in the cache.
     strides = ((depth + 1) * width, width, 1)
     panels = Stored(code.allocate("panels", (-(-columns // width), depth, width), b.dtype, strides))
@@ -142,18 +166,24 @@ def _stays_in_cache(strip: Tile) -> bool:
     return isinstance(strip, Stored) and strip.strides[1] in (0, 1) and bool((strip.strides[0] or 0) % 1024)
 
 
-def _row_by_row(code: Builder, a: Tile, b: Tile, addend: Tile, out: Stored) -> None:
+def _row_by_row(code: Builder, a: Tile, b: Tile, addend: Tile, out: Stored, batch: Index) -> None:
     """Few rows, and a `b` that is fast along n: sweep along a few of its rows at a time."""
     (m, k), n = a.shape, b.shape[1]
     a = a if isinstance(a, Stored) else computed(code, a, "left")
     registers = code.machine.block[0] * code.machine.block[1]
     width = min(max(registers // m, 1), 4) * code.machine.lanes
+
+    def row_of_b(k0: Index, depth: int, columns: Index, k: Index) -> Expression:
+        row = b.at((k0 + k, columns))
+        code.prefetch(row, *((k0, depth) if k0.terms else (batch, 1)))
+        return row
+
     for k0, depth, base in _chunks(code, k, 16 if n > 4 * width else _DEPTH, addend, out):
         for j, across in code.strips(n, width):
             _block(
                 code,
                 window(a, (ZERO, k0), (m, depth)),
-                lambda k: b.at((k0 + k, j.vector(across))),  # noqa: B023
+                functools.partial(row_of_b, k0, depth, j.vector(across)),
                 window(base, (ZERO, j), (m, across)),
                 window(out, (ZERO, j), (m, across)),
             )
@@ -173,10 +203,11 @@ def _along_k(code: Builder, a: Tile, b: Tile, addend: Tile, out: Stored) -> None
         sums = [[code.variable("sum", zero, lanes) for _ in range(m)] for _ in range(columns)]
         for k0, count in code.strips(k, lanes):
             for c in range(columns):
-                column = code.let("column", padded(b.at((k0.vector(count), j + c)), count))
+                column = padded(b.at((k0.vector(count), j + c)), count)
+                code.prefetch(column, j, columns)  # a core cannot guess where the next rows of a tile start
+                column = code.let("column", column)
                 for r, total in enumerate(sums[c]):
                     _add_product(code, total, padded(a.at((Index(r), k0.vector(count))), count), column)
         for c in range(columns):
             for r, total in enumerate(sums[c]):
-                index = (Index(r), j + c)
-                out.put(code, index, call("add", addend.at(index), across_lanes("add", total)))
+                _put(code, out, (Index(r), j + c), addend, across_lanes("add", total))

@@ -6,7 +6,7 @@ The workspace is on the heap, because a thread's stack is too small for a large 
 import math
 from collections.abc import Iterator, Sequence
 
-from zoo.backends.cpu.expressions import Buffer, Call, Expression, Load
+from zoo.backends.cpu.expressions import Buffer, Expression, loads_in
 from zoo.backends.cpu.loops import Allocate, Either, For, If, Prefetch, Statement, Store, View, While
 
 _CACHE_LINE = 64
@@ -71,10 +71,6 @@ def _with_parents(buffer: Buffer) -> Iterator[Buffer]:
 def _buffers(statement: Statement) -> Iterator[Buffer]:
     if isinstance(statement, Store | Prefetch | Allocate | View | Either):
         yield statement.buffer
-    pending, seen = [x for x in vars(statement).values() if isinstance(x, Expression)], set()
-    while pending:
-        if (x := pending.pop()) not in seen:
-            seen.add(x)
-            if isinstance(x, Load):
-                yield x.buffer
-            pending += x.args if isinstance(x, Call) else ()
+    for x in vars(statement).values():
+        if isinstance(x, Expression):
+            yield from (part.buffer for part in loads_in(x))

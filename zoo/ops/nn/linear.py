@@ -20,7 +20,9 @@ from zoo.templates.gemm import multiply_tiles
 from zoo.templates.reduce import sum_like
 
 
-def linear_reference(input: Array, weight: Array, bias: Array | None = None) -> Array:
+def linear_reference(
+    input: Array, weight: Array, bias: Array | None = None, *, promote: bool = False
+) -> Array:
     return input @ weight.T + (0 if bias is None else bias)
 
 
@@ -36,7 +38,7 @@ def _linear_backward(
 ) -> tuple[Array, Array, Array | None]:
     x, weight, bias = saved
     dx = multiply_tiles(dy, weight, name="linear_backward_input")
-    d_weight = multiply_tiles(dy, x, transpose_a=True, name="linear_backward_weight")
+    d_weight = multiply_tiles(dy, x, transpose_a=True, dtype=weight.dtype, name="linear_backward_weight")
     d_bias = None if bias is None else sum_like(bias, lambda dy: dy, dy, name="linear_backward_bias")
     return dx, d_weight, d_bias
 
@@ -44,14 +46,18 @@ def _linear_backward(
 _linear.defvjp(lambda *args: (_linear(*args), args), _linear_backward)
 
 
-def _flops(input: Array, weight: Array, bias: Array | None = None) -> int:
+def _flops(input: Array, weight: Array, bias: Array | None = None, **_: bool) -> int:
     return 2 * math.prod(input.shape[:-1]) * weight.size
 
 
 @operator(family="matrix", reference=linear_reference, cases=cases.LINEAR, flops=_flops)
 @compiled
 def linear(
-    input: Float[Array, "*batch in"], weight: Float[Array, "out in"], bias: Float[Array, "out"] | None = None
+    input: Float[Array, "*batch in"],
+    weight: Float[Array, "out in"],
+    bias: Float[Array, "out"] | None = None,
+    *,
+    promote: bool = False,
 ) -> Float[Array, "*batch out"]:
     r"""A fully connected layer.
 
@@ -61,6 +67,8 @@ def linear(
         input: [..., in_features].
         weight: [out_features, in_features], or [in_features] for one output without a side of its own.
         bias: [out_features], or one value for all.
+        promote: Take a 16-bit weight with a float32 input. The weight is widened as it is read, which is
+            faster than `weight.astype(jnp.float32)` and needs no copy.
 
     Returns:
         [..., out_features].
@@ -69,7 +77,11 @@ def linear(
         >>> zoo.linear(jnp.ones((1, 3)), jnp.ones((2, 3)), jnp.array([10.0, 20.0]))
         Array([[13., 23.]], dtype=float32)
     """
-    arguments.floats(input=input, weight=weight)
+    arguments.floats(input=input)
+    if arguments.flag("promote", promote) and input.dtype == jnp.float32:
+        arguments.floats(weight=weight)
+    else:
+        arguments.floats(input=input, weight=weight)
     arguments.optional_floats(bias=bias)
     if input.ndim == 0 or weight.ndim not in (1, 2) or input.shape[-1] != weight.shape[-1]:
         raise ValueError(

@@ -23,7 +23,7 @@ from zoo.core.compiled import compiled
 from zoo.core.launch import Ids, Operand, Refs
 from zoo.core.registry import operator
 from zoo.core.target import Target, per_target
-from zoo.core.tiles import Axis, dot, load, store
+from zoo.core.tiles import Axis, dot, load, store, widen
 from zoo.ops.transformer.cases import quantization as cases
 from zoo.ops.transformer.quantize import dequantize_reference, from_int8, quantize_reference, to_int8
 from zoo.ops.transformer.quantized import Quantized, WeightTiles, require_quantized
@@ -32,6 +32,7 @@ from zoo.templates.reduce import sum_like
 from zoo.templates.sheet import like
 
 ROW, OUT, IN = range(3)  # the grid of every kernel here
+_FEW_ROWS = 8
 
 
 def quantized_linear_reference(
@@ -45,7 +46,9 @@ def quantized_linear_reference(
 def _tiles(
     target: Target, rows: int, weight: Quantized, *, is_integer: bool = False
 ) -> tuple[Axis, WeightTiles]:
-    on_cpu = (512, 256, 256) if rows > 8 else (8, 64, 4096)  # a few rows reuse nothing, so read long runs
+    on_cpu = (
+        (512, 256, 256) if rows > _FEW_ROWS else (8, 128, 4096)
+    )  # a few rows reuse nothing, so read long runs
     want_rows, *want = target.pick(cpu=on_cpu, tpu=(512, 512, 512), gpu=(64, 64, 64))
     row_axis, w = target.split(rows, want_rows, matrix=True), WeightTiles(target, weight, *want)
     if is_integer and target.platform == "gpu":
@@ -62,6 +65,20 @@ def _integer_dot(x: Array, codes: Array) -> Array:
     """A tile's sum is exact in int32. Adding the tiles in float32 lets no length overflow."""
     contract = (((1,), (1,)), ((), ()))
     return lax.dot_general(x, codes, contract, lax.Precision.DEFAULT, jnp.int32).astype(jnp.float32)
+
+
+def _dot_by_groups(x: Array, refs: Refs, groups: Axis, index: Array) -> Array:
+    """A few rows times 4-bit codes, with one product for each half of each group.
+
+    On a CPU, storing the dequantized tile would take longer than using it. This way nothing is stored.
+    """
+    codes, zeros = load(refs.values), load(refs.zeros)
+    halves = widen(x).reshape(len(x), groups.tile, 2, -1)
+    low, high = (
+        jnp.einsum("rgk,gko->gro", halves[:, :, n], (part - zeros).astype(jnp.float32))
+        for n, part in enumerate([codes & 15, codes >> 4])
+    )
+    return groups.mask((low + high) * load(refs.scales), index, 0).sum(axis=0)
 
 
 @per_target
@@ -83,6 +100,8 @@ def _forward(target: Target, x: Array, x_scales: Any, weight: Quantized, bias: A
         x = w.ins.mask(refs.x[...], ids[IN], 1)
         if x_scales is not None:
             return total + _integer_dot(x, refs.values[...])
+        if weight.bits == 4 and rows.size <= _FEW_ROWS and target.platform == "cpu":
+            return total + _dot_by_groups(x, refs, w.groups, ids[IN])
         return total + dot(x, w.load(refs, ids[OUT:]).astype(x.dtype), transpose_b=not w.transposed)
 
     def finish(ids: Ids, refs: Refs, total: Array) -> None:

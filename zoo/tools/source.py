@@ -1,0 +1,71 @@
+"""`zoo.source`: the code that each kernel launch in a function becomes on this CPU."""
+
+from collections.abc import Callable
+from typing import Any
+
+from zoo.backends import native
+from zoo.backends.kernel import Kernel
+from zoo.core import arguments
+from zoo.tools.tracing import launches_in
+
+# For each language, what Pygments calls it and how a comment starts.
+_LANGUAGES = {"loops": ("python", "#"), "llvm": ("llvm", ";"), "assembly": ("gas", "#")}
+
+
+class Source(str):
+    """Text that shows as it is in a terminal, and in colour in Jupyter."""
+
+    language: str
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def _repr_html_(self) -> str:
+        import pygments.formatters
+        import pygments.lexers
+
+        lexer = pygments.lexers.get_lexer_by_name(_LANGUAGES[self.language][0])
+        # The colours are for a light page, so the text brings its own.
+        style = "color: black; background: #f8f8f8; overflow-x: auto; white-space: pre; padding: 0.5em"
+        formatter = pygments.formatters.get_formatter_by_name("html", noclasses=True, prestyles=style)
+        return pygments.highlight(str(self), lexer, formatter)
+
+
+def source(fn: Callable[..., Any], *args: Any, language: str = "loops") -> Source:
+    """Show what the native back end makes of each kernel that `fn(*args)` launches, without running it.
+
+    Args:
+        fn: Any JAX function that launches kernels, through the zoo or through `pl.pallas_call`.
+        *args: Its arguments. A `jax.ShapeDtypeStruct` can stand for an array.
+        language: `"loops"` is a loop nest in the style of Python. There `parallel` shares a loop among the
+            cores, `empty` makes a buffer, `view` copies nothing, a slice is a vector, and whatever stands in
+            one statement is fused. `"llvm"` is the same in LLVM's language, and `"assembly"` is what runs.
+
+    Returns:
+        A string, which Jupyter highlights.
+
+    Examples:
+        >>> def double(x_ref, out_ref):
+        ...     out_ref[...] = 2 * x_ref[...]
+        >>> x = jnp.ones(8)
+        >>> print(zoo.source(zoo.pallas_call(double, x), x))
+        def double(
+            x: float32[8],
+            out: float32[8],
+        ):
+            x_ref = view(float32[8], at=x[0])
+            out_ref = view(float32[8], at=out[0])
+            out_ref[0:8] = 2.0 * x_ref[0:8]
+    """
+    arguments.one_of("language", language, tuple(_LANGUAGES))
+    comment = _LANGUAGES[language][1]
+
+    def text(kernel: Kernel) -> str:
+        if reason := native.refusal(kernel):
+            return f"{comment} {kernel.name} is left to the grid runner, because {reason}."
+        return native.source(kernel, language)
+
+    texts = dict.fromkeys(text(Kernel(found.params)) for found in launches_in(fn, args, "cpu"))
+    result = Source("\n\n\n".join(texts) or f"{comment} No kernel is launched.")
+    result.language = language
+    return result
