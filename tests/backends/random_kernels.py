@@ -1,7 +1,7 @@
 """Kernels made from a seed: random operations, shapes and types, on a random ragged grid.
 
-Their floats are small whole numbers, NaN and infinities. So every sum is exact in any order, and two back ends
-must agree to the last bit.
+Their floats are small whole numbers, NaN and infinities. So every sum is exact in any order, and two back
+ends must agree to the last bit.
 """
 
 import math
@@ -28,6 +28,25 @@ TYPES = ["float32"] * 5 + [
 ]
 LENGTHS = [1, 2, 3, 4, 7, 8, 9, 16, 17, 33, 40]
 LARGEST = 6000
+
+
+def on_both(call, *args):
+    """Pairs of results, native first."""
+    results = []
+    for target in ("native", "runner"):
+        with zoo.config(target=target):
+            results.append([np.asarray(x) for x in jax.tree.leaves(call(*args))])
+    return [(widened(a), widened(b)) for a, b in zip(*results, strict=True)]
+
+
+def widened(x):
+    """NumPy does not know that a bfloat16 can be NaN."""
+    return x.astype(np.float32) if x.dtype == jnp.bfloat16 else x
+
+
+def assert_same_on_both(call, *args):
+    for ours, theirs in on_both(call, *args):
+        np.testing.assert_array_equal(ours, theirs, strict=True)
 
 
 def is_float(x):

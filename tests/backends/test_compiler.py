@@ -12,22 +12,9 @@ from jax.experimental import pallas as pl
 
 import zoo
 from tests.backends import random_kernels
+from tests.backends.random_kernels import assert_same_on_both, on_both
 
 SEEDS = range(int(os.environ.get("ZOO_RANDOM_KERNELS", "60")))
-
-
-def on_both(call, *args):
-    """Pairs of results, native first."""
-    results = []
-    for target in ("native", "runner"):
-        with zoo.config(target=target):
-            results.append([np.asarray(x) for x in jax.tree.leaves(call(*args))])
-    return [(widened(a), widened(b)) for a, b in zip(*results, strict=True)]
-
-
-def widened(x):
-    """NumPy does not know that a bfloat16 can be NaN."""
-    return x.astype(np.float32) if x.dtype == jnp.bfloat16 else x
 
 
 def in_one_kernel(fn, *args):
@@ -41,8 +28,7 @@ def in_one_kernel(fn, *args):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_random_kernel(seed):
     call, arrays = random_kernels.launch(seed)
-    for ours, theirs in on_both(call, *arrays):
-        np.testing.assert_array_equal(ours, theirs, strict=True)
+    assert_same_on_both(call, *arrays)
 
 
 def all_pairs(values, dtype):

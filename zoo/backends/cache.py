@@ -16,7 +16,7 @@ def cache_folder() -> Path:
 
 
 def cached(name: str, make: Callable[[], bytes]) -> bytes:
-    """What `make` gives, from the disk if it is there and whole. A folder that cannot be used costs only time.
+    """What `make` gives, from the disk if it is there and whole. A folder that is unusable only costs time.
 
     An entry is a checksum of its name and its contents, followed by the contents.
     """

@@ -4,17 +4,15 @@ Calls are inlined, each primitive is rewritten by its rule in `primitives.py`, a
 an output is dropped. This is the only pass that may refuse a kernel.
 """
 
-import re
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from zoo.backends.kernel import Kernel, UnsupportedError, block_shape, margins
-from zoo.backends.operations import Block, Body, Op, Program, Value, constant, new_ref
+from zoo.backends.operations import Block, Body, Op, Program, Value, constant, identifier
 from zoo.backends.primitives import RULES
 from zoo.backends.recorder import INT32, Recorder, checked_type
 
@@ -30,7 +28,7 @@ def flatten(kernel: Kernel) -> Program:
 
     names = jaxpr.debug_info.arg_names or ()
     names = names if len(names) == len(jaxpr.invars) else ["ref"] * len(jaxpr.invars)
-    refs = [recorder.ref_for(v.aval, _identifier(name)) for v, name in zip(jaxpr.invars, names, strict=True)]
+    refs = [recorder.ref_for(v.aval, identifier(name)) for v, name in zip(jaxpr.invars, names, strict=True)]
     scalars, rest = refs[: mapping.num_index_operands], refs[mapping.num_index_operands :]
     blocks = [
         _block(recorder, m, ref, ids + scalars) for m, ref in zip(mapping.block_mappings, rest, strict=False)
@@ -70,7 +68,7 @@ def _block(recorder: Recorder, mapping: Any, ref: Value, position: list[Value]) 
             raise UnsupportedError(f"it uses pl.{type(kind).__name__} blocks")
     if 0 in shape or 0 in array.shape:
         raise UnsupportedError("one of its arrays is empty")
-    if checked_type(array.dtype) != ref.dtype or getattr(mapping, "transforms", ()):
+    if checked_type(array.dtype) != ref.dtype or getattr(mapping, "transforms", False):
         raise UnsupportedError("one of its BlockSpecs transforms its block")
 
     def starts() -> list[Value]:
@@ -94,8 +92,3 @@ def _pruned(body: Body) -> Body:
             kept.append(Op(op.name, op.inputs, op.outputs, op.params, [_pruned(b) for b in op.bodies]))
             needed.update(kept[-1].uses)
     return Body(body.inputs, kept[::-1], body.outputs)
-
-
-def _identifier(name: str | None) -> str:
-    """JAX calls the members of `*refs` `refs[0]` and so on."""
-    return re.sub(r"\W+", "_", name or "", flags=re.ASCII).strip("_") or "ref"

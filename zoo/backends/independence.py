@@ -43,7 +43,7 @@ class Plan:
 
 
 def plan(program: Program) -> Plan:
-    footprints, parallel, warnings = Footprints(program), [], []
+    footprints, parallel, warnings = Footprints(program), list[int](), []
     long_axes = [axis for axis, size in enumerate(program.grid) if size.constant not in (0, 1)]
     for axis in long_axes:
         obstacles = list(
@@ -55,7 +55,7 @@ def plan(program: Program) -> Plan:
             )
         )
         proved = [obstacle.reason for obstacle in obstacles if obstacle.is_proved]
-        if not obstacles or (program.declared[axis] or axis in program.mapped) and not proved:
+        if not obstacles or ((program.declared[axis] or axis in program.mapped) and not proved):
             parallel.append(axis)
         elif program.declared[axis] and axis not in program.mapped:
             warnings.append(
@@ -131,7 +131,7 @@ def _has_own_blocks(program: Program, footprints: Footprints, axis: int, blocks:
     return any(map(tells, numbers)) or (fits(*numbers) and tells(_combined(numbers)))
 
 
-def _within_a_step(footprints: Footprints, ref: Value, region: Region, *, surely: bool) -> tuple[Any, Any]:
+def _within_a_step(footprints: Footprints, ref: Value, region: Region, *, surely: bool) -> tuple[Any, ...]:
     """The steps that read a region of a ref before they store to it, and the steps that store to it.
 
     With `surely`, every store that could reach the region counts. Otherwise only those that must fill it.
@@ -144,7 +144,7 @@ def _within_a_step(footprints: Footprints, ref: Value, region: Region, *, surely
             stores = stores | (access.may & may_overlap(access.region, region))
         else:
             stores = stores | (access.must & covers(access.region, region or whole(ref)))
-    return np.broadcast_arrays(reads_first, stores)
+    return tuple(np.broadcast_arrays(reads_first, stores))
 
 
 def _is_carried(footprints: Footprints, ref: Value, outer: int, *, surely: bool) -> bool:
@@ -170,6 +170,6 @@ def _is_filled(program: Program, footprints: Footprints, block: Block) -> bool:
     number, reads_first, stores = np.broadcast_arrays(_combined(numbers), reads_first, stores)
     touches = reads_first | stores
     _, first_touch = np.unique(number[touches], return_index=True)
-    inside = all(((0 <= s) & (s < size)).all() for s, size in zip(starts, block.array_shape, strict=True))
+    inside = all(((s >= 0) & (s < size)).all() for s, size in zip(starts, block.array_shape, strict=True))
     count = math.prod(-(-size // n) for size, n in zip(block.array_shape, block.shape, strict=True))
     return inside and len(first_touch) == count and not reads_first[touches][first_touch].any()

@@ -1,6 +1,7 @@
 """Everything that the zoo takes from JAX's private modules. When a new JAX breaks the zoo, look here."""
 
 from jax._src.config import _check_vma as check_vma
+from jax._src.core import trace_state_clean
 from jax._src.interpreters.ad import fallback_linearize_rule, primitive_linearizations
 from jax._src.pallas.core import GridAxis, get_block_size, grid_env
 from jax._src.pallas.hlo_interpreter import kernel_to_hlo_jaxpr
@@ -12,6 +13,7 @@ from jax._src.state import AccumEffect, WriteEffect
 from jax._src.state.discharge import register_discharge_rule
 from jax._src.state.indexing import NDIndexer
 from jax._src.state.types import ReshapeTransform
+from jax._src.xla_bridge import backends
 
 __all__ = [
     "AccumEffect",
@@ -19,6 +21,7 @@ __all__ = [
     "NDIndexer",
     "ReshapeTransform",
     "WriteEffect",
+    "backends",
     "check_vma",
     "fallback_linearize_rule",
     "get_block_size",
@@ -29,5 +32,6 @@ __all__ = [
     "register_discharge_rule",
     "stock_lowering",
     "tpu_interpreter",
+    "trace_state_clean",
     "uninitialized_value",
 ]

@@ -45,11 +45,7 @@ def source(kernel: Kernel, language: str) -> str:
     if language == "loops":
         return listing(nest)
     text = llvm.module(nest, machine)
-    return (
-        f"; {kernel.name}\n{text}"
-        if language == "llvm"
-        else f"# {kernel.name}\n{jit.assembly(text, machine)}"
-    )
+    return f"; {nest.name}\n{text}" if language == "llvm" else f"# {nest.name}\n{jit.assembly(text, machine)}"
 
 
 def loops(kernel: Kernel, machine: Machine) -> Nest:

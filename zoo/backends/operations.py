@@ -20,6 +20,7 @@ A body may use any value that was made before it, so a ref is the same `Value` w
 
 import dataclasses
 import functools
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -46,6 +47,11 @@ class Value:
     name: str = ""
     constant: Any = None
     root: "Value | None" = dataclasses.field(default=None, repr=False)
+
+
+def identifier(name: str | None) -> str:
+    """A name that is fit for source code. JAX calls the members of `*refs` `refs[0]` and so on."""
+    return re.sub(r"\W+", "_", name or "", flags=re.ASCII).strip("_") or "ref"
 
 
 def new_ref(shape: tuple[int, ...], dtype: np.dtype, name: str) -> Value:

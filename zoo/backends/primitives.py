@@ -9,7 +9,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -107,6 +106,8 @@ def _formula(fn: Callable[..., Array]) -> Rule:
 RULES["sign"] = _formula(_sign)
 RULES["rsqrt"] = _formula(lambda x: 1 / lax.sqrt(x))
 RULES["reciprocal"] = _formula(lambda x: 1 / x)
+RULES["log2"] = _formula(lambda x: lax.log(x) / math.log(2))
+RULES["one_minus_square"] = _formula(lambda x: (1 + x) * (1 - x))
 RULES["is_finite"] = _formula(lambda x: abs(x) < np.inf)
 RULES["clamp"] = _formula(lambda low, x, high: lax.min(lax.max(x, low), high))
 

@@ -32,7 +32,7 @@ def widened(dtype: np.dtype) -> np.dtype:
 
 
 def unwritten(dtype: np.dtype) -> Any:
-    """What memory holds until the kernel stores to it: NaN or the least integer, as in Pallas's interpreter."""
+    """What memory holds until the kernel stores to it: NaN or the least integer, as when interpreted."""
     if dtype in (BOOL, np.int16):  # the interpreter's semaphores are int16, and start at 0
         return 0
     return np.nan if jnp.issubdtype(dtype, jnp.floating) else np.iinfo(dtype).min

@@ -51,14 +51,14 @@ def _in_a_child() -> bytes:
 
 
 def try_one_kernel() -> None:
-    """It has a ragged edge, a product, inlined maths, a call of the C library, and work for several threads."""
+    """It has a ragged edge, a product, inlined maths, a call of the C library, and several threads."""
 
     def kernel(x_ref: Any, w_ref: Any, out_ref: Any) -> None:
         out_ref[...] = jnp.tanh(x_ref[...] @ w_ref[...]) + jnp.sin(x_ref[...])
 
     x = np.linspace(-0.2, 0.2, 1000 * 64, dtype=np.float32).reshape(1000, 64)
     rows = pl.BlockSpec((16, 64), lambda i: (i, 0))
-    call = pl.pallas_call(kernel, x, grid=pl.cdiv(1000, 16), in_specs=[rows, pl.BlockSpec()], out_specs=rows)
+    call = pl.pallas_call(kernel, x, grid=(63,), in_specs=[rows, pl.BlockSpec()], out_specs=rows)
     (launch,) = (
         e for e in equations(jax.make_jaxpr(call)(x, x[:64]).jaxpr) if e.primitive.name == "pallas_call"
     )

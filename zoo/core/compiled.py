@@ -1,11 +1,14 @@
 """`jax.jit` for functions whose arguments mix arrays and options."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
 import numpy as np
+
+from zoo.core.target import current_target, is_sure_to_run_on_cpu
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -58,14 +61,15 @@ def compiled(fn: Callable[P, T]) -> Callable[P, T]:
     in plain Python, before any kernel runs, and a repeated call pays nothing for the checks.
     """
 
-    def traced(arrays: list[Any], structure: Any, options: tuple[tuple[type, Any], ...]) -> T:
+    def traced(arrays: list[Any], structure: Any, options: tuple[tuple[type, Any], ...], on_cpu: bool) -> T:
         pairs = zip(vary_together(arrays), options, strict=True)
         leaves = [option if x is None else x for x, (_, option) in pairs]
         args, kwargs = structure.unflatten(leaves)
-        return fn(*args, **kwargs)
+        with current_target().pinned() if on_cpu else contextlib.nullcontext():  # spares two traces of three
+            return fn(*args, **kwargs)
 
     traced.__name__ = traced.__qualname__ = fn.__name__  # the name in jaxprs and profiles
-    jitted = jax.jit(traced, static_argnums=(1, 2))
+    jitted = jax.jit(traced, static_argnums=(1, 2, 3))
 
     @functools.wraps(fn)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -73,6 +77,6 @@ def compiled(fn: Callable[P, T]) -> Callable[P, T]:
         arrays = [x if is_array(x) else None for x in leaves]
         # The type is part of the key because 1, 1.0 and True are equal.
         options = tuple((type(None), None) if is_array(x) else (type(x), x) for x in leaves)
-        return jitted(arrays, structure, options)
+        return jitted(arrays, structure, options, is_sure_to_run_on_cpu())
 
     return call

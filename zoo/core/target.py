@@ -10,6 +10,7 @@ import jax
 from jax import lax
 from jax.experimental import pallas as pl
 
+from zoo.backends import internals
 from zoo.backends.lowering import AUTO, ON_CPU, SIMULATOR
 from zoo.core.config import override, settings
 from zoo.core.tiles import Axis
@@ -141,6 +142,11 @@ def per_target(fn: Callable[..., T]) -> Callable[..., T]:
         )
 
     return dispatch
+
+
+def is_sure_to_run_on_cpu() -> bool:
+    """An eager call on a machine with nothing else. A traced one could yet be lowered for any platform."""
+    return internals.trace_state_clean() and len(internals.backends()) == 1 and "cpu" in internals.backends()
 
 
 def current_target() -> Target:

@@ -104,7 +104,7 @@ def _tool_findings() -> Iterator[Finding]:
 
 def _cpu_findings() -> Iterator[Finding]:
     if trouble := trial.trouble():
-        fix = f"Kernels are right but slower, because {trouble}. To try again, delete {cache_folder() / 'kernels'}."
+        fix = f"It is slower, and is used because {trouble}. To retry, delete {cache_folder() / 'kernels'}."
         yield Finding("CPU back end", "the grid runner", "note", fix)
         return
     yield Finding("CPU back end", "native")

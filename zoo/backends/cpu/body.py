@@ -5,15 +5,15 @@ it reads memory that is about to change; or it is a reduction or a product, whic
 """
 
 from collections import ChainMap, Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from zoo.backends.cpu import edges, tiles
-from zoo.backends.cpu.expressions import BOOL, ZERO, Buffer, Expression, Index, call, constant, position
+from zoo.backends.cpu.expressions import BOOL, Buffer, Expression, call, constant, position
 from zoo.backends.cpu.loops import Builder, While
 from zoo.backends.cpu.products import Product
 from zoo.backends.cpu.reductions import cumulate, reduce
-from zoo.backends.cpu.tiles import Stored, Tile, Where
+from zoo.backends.cpu.tiles import Stored, Tile
 from zoo.backends.operations import ELEMENTWISE, Body, Op, Value
 
 _CHEAP = 3  # a tile that costs no more is computed again wherever it is needed

@@ -31,7 +31,8 @@ def write_back(code: Builder, copy: Stored, window: Stored) -> None:
 
 
 def all_of(conditions: Sequence[Expression]) -> Expression:
-    return functools.reduce(lambda a, b: call("and", a, b), conditions, constant(True, BOOL))
+    true: Expression = constant(True, BOOL)
+    return functools.reduce(lambda a, b: call("and", a, b), conditions, true)
 
 
 def is_between(index: Index, low: int, high: int) -> Expression:
@@ -44,7 +45,7 @@ def _parts_inside(
 ) -> Iterator[tuple[Where, Where]]:
     """Loops over what a window shares with its buffer, giving the index in each.
 
-    A vector that is not all inside goes to `otherwise`. If it straddles the edge, it is then taken lane by lane.
+    A vector that is not all inside goes to `otherwise`. If it straddles the edge, its lanes follow singly.
     """
 
     def limits(index: Where, *, whole: bool) -> list[tuple[Index, int, int]]:

@@ -1,7 +1,7 @@
 """The expressions of a loop nest: scalars, and vectors of a few *lanes* that one instruction handles at once.
 
-Positions in memory are kept apart from other arithmetic, as an `Index`: a sum of loop counters times constants.
-That form shows whether a vector's lanes lie side by side, and proves that they lie inside their buffer.
+Positions in memory are kept apart from other arithmetic, as an `Index`: a sum of loop counters times
+constants. That form shows whether a vector's lanes lie side by side, and proves them inside their buffer.
 """
 
 import dataclasses
@@ -182,7 +182,7 @@ def load(buffer: Buffer, index: Sequence[Index]) -> Load:
 
 
 def loads_in(x: Expression) -> list[Load]:
-    pending, seen = [x], {}
+    pending, seen = [x], dict[Expression, None]()
     while pending:
         if (part := pending.pop()) not in seen:
             seen[part] = None
@@ -213,9 +213,9 @@ def _folded(name: str, args: Sequence[Expression], dtype: np.dtype) -> Expressio
     first, last = args[0], args[-1]
     if name == "add" and dtype.kind in "iu" and isinstance(last, Constant) and last.value == 0:
         return first
-    if isinstance(first, Call) and first.name == "convert" and first.args[0].dtype == BOOL:  # as in `pl.when`
-        if isinstance(last, Constant) and (name, last.value) in (("ge", 1), ("le", 0)):
-            return first.args[0] if name == "ge" else call("not", first.args[0])
+    match first, last:  # as in `pl.when`
+        case Call(name="convert", args=(flag,)), Constant(value=limit) if flag.dtype == BOOL:
+            return {("ge", 1): flag, ("le", 0): call("not", flag)}.get((name, limit))
     if not isinstance(first, Constant):
         return None
     if name == "not" and dtype == BOOL:

@@ -35,9 +35,9 @@ def _triple(machine: Machine) -> str:
     return _llvm().get_process_triple() if is_host else f"{machine.architecture}-unknown-linux-gnu"
 
 
-def _new_target(machine: Machine) -> Any:
+def _new_target(machine: Machine, effort: int = 2) -> Any:
     target = _llvm().Target.from_triple(_triple(machine))
-    return target.create_target_machine(machine.cpu, opt=2, codemodel="jitdefault", jit=True)
+    return target.create_target_machine(machine.cpu, opt=effort, codemodel="jitdefault", jit=True)
 
 
 _target = functools.cache(_new_target)
@@ -63,9 +63,9 @@ def assembly(text: str, machine: Machine) -> str:
         return _target(machine).emit_assembly(_tidied(text, machine))
 
 
-def object_code(text: str, machine: Machine) -> bytes:
+def object_code(text: str, machine: Machine, effort: int = 2) -> bytes:
     with _lock:
-        return _target(machine).emit_object(_tidied(text, machine))
+        return _target(machine, effort).emit_object(_tidied(text, machine))
 
 
 def runtime(platform: str = sys.platform) -> str:
@@ -80,8 +80,10 @@ def _name(text: str, machine: Machine) -> str:
     return "zoo_" + hashlib.sha256(key.encode()).hexdigest()[:32]
 
 
-def _add(engine: Any, name: str, text: str, machine: Machine) -> None:
-    engine.add_object_file(_llvm().ObjectFileRef.from_data(cached(name, lambda: object_code(text, machine))))
+def _add(engine: Any, name: str, text: str, machine: Machine, effort: int = 2) -> None:
+    engine.add_object_file(
+        _llvm().ObjectFileRef.from_data(cached(name, lambda: object_code(text, machine, effort)))
+    )
     engine.finalize_object()
 
 
@@ -90,7 +92,7 @@ def _engine() -> Any:
     """What holds all machine code, for as long as the process lasts."""
     machine, text = host(), runtime()
     engine = _llvm().create_mcjit_compiler(_llvm().parse_assembly(""), _new_target(machine))
-    _add(engine, _name(text, machine), text, machine)
+    _add(engine, _name(text, machine), text, machine, effort=0)  # quick to compile, and never hot
     return engine
 
 

@@ -30,7 +30,7 @@ from zoo.backends.cpu.loops import Assign, Builder, Comment, Either, Nest, View,
 from zoo.backends.cpu.machine import Machine
 from zoo.backends.cpu.tiles import Stored
 from zoo.backends.independence import Plan
-from zoo.backends.operations import Block, Program, Value
+from zoo.backends.operations import Block, Program, Value, identifier
 
 _LONGEST_AXIS = 2**31 - 1
 
@@ -106,7 +106,7 @@ class _Launch:
         self._steps(0)
         for block in self.held:
             self._release(block)
-        return Nest(program.name, self.operands, self.results, parallel, code.statements)
+        return Nest(identifier(program.name), self.operands, self.results, parallel, code.statements)
 
     def _steps(self, depth: int) -> None:
         """The loops over the axes in order, from this one inwards."""

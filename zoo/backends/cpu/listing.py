@@ -75,7 +75,8 @@ def _statement(statement: Statement) -> Iterator[str]:
         case View(buffer, start):
             text = f"{buffer.name} = view({_type(buffer)}, at={_element(buffer.parents[0], start)})"
         case Either(buffer, condition):
-            text = f"{buffer.name} = {buffer.parents[1].name} if {line.text(condition)} else {buffer.parents[0].name}"
+            usual, other = (parent.name for parent in buffer.parents)
+            text = f"{buffer.name} = {other} if {line.text(condition)} else {usual}"
         case For(counter, start, stop, step, body):
             limits = [_sum(start), _sum(stop), str(step)][start == Index() and step == 1 : 2 + (step != 1)]
             text, inner = f"for {counter.name} in range({', '.join(limits)}):", _block(body)

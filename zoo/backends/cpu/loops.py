@@ -22,7 +22,6 @@ from zoo.backends.cpu.expressions import (
     constant,
     greatest,
     loads_in,
-    position,
     row_major,
 )
 from zoo.backends.cpu.machine import Machine

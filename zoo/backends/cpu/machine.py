@@ -36,7 +36,7 @@ _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 MACHINES = {
     "avx512": Machine("AVX-512", "x86_64", "x86-64-v4", _AVX512, lanes=16, block=(6, 4)),
     "avx2": Machine("AVX2", "x86_64", "x86-64-v3", _AVX2, lanes=8, block=(6, 2)),
-    "sse2": Machine("SSE2", "x86_64", "x86-64", (), lanes=4, block=(4, 2), has_float16=False),
+    "sse2": Machine("SSE2", "x86_64", "x86-64", (), lanes=4, block=(2, 4), has_float16=False),
     "neon": Machine("NEON", "aarch64", "generic", (), lanes=4, block=(5, 4)),
 }
 

@@ -1,14 +1,14 @@
-"""Loops for matrix products, after Goto and van de Geijn's "Anatomy of High-Performance Matrix Multiplication".
+"""Loops for matrix products, in the manner of Goto and van de Geijn, as most BLAS libraries have them.
 
-A core can do far more multiplications than loads, so each loaded number must be used many times. A small block
-of sums stays in registers while it runs along k. The rows of `a` that it reads stay in the first-level cache,
-and a part of `b`, *packed* into the order in which it is read, stays in the second.
+A core can do far more multiplications than loads, so each loaded number must be used many times. A small
+block of sums stays in registers while it runs along k. The rows of `a` that it reads stay in the first-level
+cache, and a part of `b`, *packed* into the order in which it is read, stays in the second.
 
 With few rows, each element of `b` is used too seldom to be worth packing, and is read where it lies.
 """
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 from zoo.backends.cpu.expressions import (
     ZERO,

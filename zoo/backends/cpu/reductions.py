@@ -9,7 +9,7 @@ from zoo.backends.cpu.expressions import Expression, Index, call, constant, lane
 from zoo.backends.cpu.loops import Assign, Builder
 from zoo.backends.cpu.tiles import Stored, Tile, Where, transpose
 
-# A float that has grown large no longer feels a small term. So a long sum is a sum of sums, none longer than this.
+# A float that has grown large no longer feels a small term. So a long sum adds up sums of this length.
 _LONGEST_SUM = 256
 
 

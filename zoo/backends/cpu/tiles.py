@@ -1,7 +1,7 @@
 """Lazy tiles. A tile is not an array, but a function from an index to the expression for that element.
 
-So `exp(x - peak)` stores nothing, and neither does a transpose, a slice or a broadcast. They all become part of
-the loop that finally needs their elements. That is all there is to fusion here.
+So `exp(x - peak)` stores nothing, and neither does a transpose, a slice or a broadcast. They all become part
+of the loop that finally needs their elements. That is all there is to fusion here.
 """
 
 import dataclasses
@@ -227,8 +227,8 @@ def copy(code: Builder, tile: Tile, destination: Stored) -> None:
                     for n, column in enumerate(_turned(code, rows)):
                         destination.put(code, (*outer, i.vector(square), j + n), column)
                 else:
-                    for n in code.loop(0, width):
-                        index = (*outer, i.vector(height), j + n)
+                    for k in code.loop(0, width):
+                        index = (*outer, i.vector(height), j + k)
                         destination.put(code, index, tile.at(index))
 
 
