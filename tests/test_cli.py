@@ -168,7 +168,7 @@ def test_compile_starts_its_worker_offline_and_survives_a_crash(zoo_command, sma
 
 def test_doctor_reports_a_healthy_installation(zoo_command):
     code, out, _ = zoo_command("doctor")
-    assert code == 0 and "grid runner" in out and "matches its reference" in out
+    assert code == 0 and "native" in out and "matches its reference" in out
 
 
 def test_doctor_says_how_to_mend_mismatches():

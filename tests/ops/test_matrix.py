@@ -82,3 +82,18 @@ ONES = np.ones((2, 3), np.float32)
 def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("rows", [1, 20])
+def test_linear_promotes_a_16_bit_weight_on_request(rows, dtype):
+    random = np.random.default_rng(0)
+    x, weight = random.standard_normal((rows, 70), np.float32), jnp.asarray(random.normal(size=(33, 70)), dtype)
+    promoted = functools.partial(zoo.linear, promote=True)
+    np.testing.assert_array_equal(promoted(x, weight), zoo.linear(x, weight.astype(jnp.float32)), strict=True)
+    gradient = jax.grad(lambda weight: promoted(x, weight).sum())(weight)
+    assert gradient.dtype == dtype
+    np.testing.assert_allclose(gradient[0].astype(jnp.float32), x.sum(axis=0), rtol=2**-8)
+    for refused in (lambda: zoo.linear(x, weight), lambda: promoted(weight, x)):
+        with pytest.raises(TypeError, match="same type"):
+            refused()

@@ -1,5 +1,5 @@
 """The back ends: a traced kernel in, code out.
 
-Each has one function, `run(kernel, *operands)`, which takes a `Kernel` and gives its outputs.
-`lowering.py` chooses among them when JAX compiles for a CPU.
+`native.py`, `runner.py` and `simulator.py` each have a function `run(kernel, *operands)`, which takes a
+`Kernel` and gives its outputs. `lowering.py` chooses among them when JAX compiles for a CPU.
 """

@@ -1,7 +1,7 @@
 """The first pass: from a kernel's jaxpr to the few operations of `operations.py`.
 
-Calls are inlined, each primitive is rewritten by its rule in `primitives.py`, and whatever has no effect on
-an output is dropped. This is the only pass that may refuse a kernel.
+Calls are inlined, each primitive is rewritten by its rule in `primitives.py` or `effects.py`, and whatever
+has no effect on an output is dropped. This is the only pass that may refuse a kernel.
 """
 
 from typing import Any
@@ -11,9 +11,9 @@ import numpy as np
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from zoo.backends import effects, primitives  # noqa: F401  (importing them registers their rules)
 from zoo.backends.kernel import Kernel, UnsupportedError, block_shape, margins
 from zoo.backends.operations import Block, Body, Op, Program, Value, constant, identifier
-from zoo.backends.primitives import RULES
 from zoo.backends.recorder import INT32, Recorder, checked_type
 
 
@@ -24,7 +24,7 @@ def flatten(kernel: Kernel) -> Program:
     ids = [Value((), INT32, "id") for _ in grid]
     # `pl.program_id` does not count the axes that `vmap` has added.
     axes = [pair for n, pair in enumerate(zip(ids, grid, strict=True)) if n not in mapping.vmapped_dims]
-    recorder = Recorder(RULES, axes)
+    recorder = Recorder(axes)
 
     names = jaxpr.debug_info.arg_names or ()
     names = names if len(names) == len(jaxpr.invars) else ["ref"] * len(jaxpr.invars)
@@ -56,7 +56,7 @@ def flatten(kernel: Kernel) -> Program:
 
 def flatten_function(fn: Any, dtype: np.dtype) -> Body:
     """The operations of a JAX function of one scalar."""
-    recorder, x = Recorder(RULES, []), Value((), dtype)
+    recorder, x = Recorder([]), Value((), dtype)
     jaxpr = jax.make_jaxpr(fn)(jax.ShapeDtypeStruct((), dtype))
     return _pruned(recorder.body([x], lambda: recorder.inline(jaxpr, [x])))
 

@@ -1,6 +1,6 @@
-"""The recorder, with which the rules in `primitives.py` write operations."""
+"""The recorder, with which the rules in `primitives.py` and `effects.py` write operations."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -18,6 +18,15 @@ _TYPES = {"bool", "bfloat16", "float16", "float32", "float64", *_INTEGERS}
 
 # Given the recorder, an equation's inputs and its parameters, a rule gives the result or a list of results.
 Rule = Callable[..., Any]
+RULES: dict[str, Rule] = {}
+
+
+def rule(*names: str) -> Callable[[Rule], Rule]:
+    def register(fn: Rule) -> Rule:
+        RULES.update(dict.fromkeys(names, fn))
+        return fn
+
+    return register
 
 
 def checked_type(dtype: Any) -> np.dtype:
@@ -41,8 +50,8 @@ def unwritten(dtype: np.dtype) -> Any:
 class Recorder:
     """Collects operations. `axes` has the position along each axis of the grid, and its size."""
 
-    def __init__(self, rules: Mapping[str, Rule], axes: Sequence[tuple[Value, Value]]) -> None:
-        self.rules, self.axes = rules, axes
+    def __init__(self, axes: Sequence[tuple[Value, Value]]) -> None:
+        self.axes = axes
         self.ops: list[Op] = []
 
     def inline(self, jaxpr: Any, args: Sequence[Value]) -> list[Value]:
@@ -57,9 +66,9 @@ class Recorder:
 
         for equation in inner.eqns:
             name = equation.primitive.name
-            if name not in self.rules:
+            if name not in RULES:
                 raise UnsupportedError(f"it uses {name}")
-            results = self.rules[name](self, equation, *map(read, equation.invars))
+            results = RULES[name](self, equation, *map(read, equation.invars))
             results = [results] if isinstance(results, Value) else results
             values.update(zip(equation.outvars, results, strict=True))
         return [read(atom) for atom in inner.outvars]
