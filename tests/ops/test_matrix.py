@@ -1,5 +1,7 @@
 """matmul, linear and embedding: values that can be worked out by hand, and bad arguments."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -88,7 +90,10 @@ def test_bad_arguments(call, error, message):
 @pytest.mark.parametrize("rows", [1, 20])
 def test_linear_promotes_a_16_bit_weight_on_request(rows, dtype):
     random = np.random.default_rng(0)
-    x, weight = random.standard_normal((rows, 70), np.float32), jnp.asarray(random.normal(size=(33, 70)), dtype)
+    x, weight = (
+        random.standard_normal((rows, 70), np.float32),
+        jnp.asarray(random.normal(size=(33, 70)), dtype),
+    )
     promoted = functools.partial(zoo.linear, promote=True)
     np.testing.assert_array_equal(promoted(x, weight), zoo.linear(x, weight.astype(jnp.float32)), strict=True)
     gradient = jax.grad(lambda weight: promoted(x, weight).sum())(weight)

@@ -47,21 +47,22 @@ class Target:
         cap = settings().max_tile
         return cap if cap is None or self.interpret else max(cap, _SHORTEST_SIDE[self.platform])
 
-    def split(self, size: int, want: int, *, matrix: bool = False) -> Axis:
+    def split(self, size: int, want: int, *, matrix: bool = False, vectors: bool = False) -> Axis:
         """Cut a side into tiles of at most `want` elements.
 
         On a TPU, want at least 128 for a block's last side and at least 8 for the side before it.
-        `matrix` says that the tile goes into a `dot`. If `zoo.tune` has found a better tile for this call,
-        that takes the place of `want`, so the kernel must be right for any tile.
+        `matrix` says that the tile goes into a `dot`. `vectors` says that on a CPU a whole number of vectors
+        matters more than dividing the side. If `zoo.tune` has found a better tile for this call, that takes
+        the place of `want`, so the kernel must be right for any tile.
         """
         if self.cutter is None:
-            return self._split(size, want, matrix, self.max_tile)
-        default = self._split(size, want, matrix, None).tile
-        axis = self._split(size, self.cutter.next_tile(size, default) or want, matrix, self.max_tile)
+            return self._split(size, want, matrix, vectors, self.max_tile)
+        default = self._split(size, want, matrix, vectors, None).tile
+        axis = self._split(size, self.cutter.next_tile(size, default) or want, matrix, vectors, self.max_tile)
         self.cutter.made.append(Cut(int(size), int(default), int(axis.tile)))
         return axis
 
-    def _split(self, size: int, want: int, matrix: bool, cap: int | None) -> Axis:
+    def _split(self, size: int, want: int, matrix: bool, vectors: bool, cap: int | None) -> Axis:
         want = max(1, min(want, cap or want))
         if self.platform == "gpu":
             # A ragged edge costs a padded copy of the array, so take a power of two that divides if one does.
@@ -73,7 +74,7 @@ class Target:
         if self.platform == "tpu":
             return Axis(size, _power_of_two_below(want))
         return Axis(
-            size, want if cap == want else _even_tile(size, want, 16 if matrix and want % 16 == 0 else 1)
+            size, want if cap == want else _even_tile(size, want, 16 if vectors and want % 16 == 0 else 1)
         )
 
     def whole(self, size: int, *, matrix: bool = False) -> Axis:
@@ -89,10 +90,7 @@ def _power_of_two_below(n: int) -> int:
 
 
 def _even_tile(size: int, want: int, multiple: int) -> int:
-    """A tile near `want` that divides `size` if one does, to spare the CPU a copy of the last tile.
-
-    A product is fastest when its tiles are a `multiple` of a vector's length.
-    """
+    """A `multiple` near `want` that divides `size` if one does, to spare the CPU a copy of the last tile."""
     fewest = pl.cdiv(size, want)
     count = next((n for n in range(fewest, 2 * fewest + 1) if size % (n * multiple) == 0), fewest)
     return pl.cdiv(size, count * multiple) * multiple

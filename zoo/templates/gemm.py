@@ -104,5 +104,5 @@ def _tiles(target: Target, rows: int, cols: int, depth: int) -> tuple[Axis, Axis
     """Large tiles reuse each loaded element more often. The chip's memory sets the limit."""
     on_cpu = (512, 256, 2048) if rows > 8 else (8, 128, 4096)  # a few rows reuse nothing, so read long runs
     want_m, want_n, want_k = target.pick(cpu=on_cpu, tpu=(512, 512, 512), gpu=(64, 128, 32))
-    m = target.split(rows, want_m, matrix=True)
-    return m, target.split(cols, want_n, matrix=True), target.split(depth, want_k, matrix=True)
+    m, n = target.split(rows, want_m, matrix=True), target.split(cols, want_n, matrix=True, vectors=True)
+    return m, n, target.split(depth, want_k, matrix=True)

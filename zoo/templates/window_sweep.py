@@ -84,7 +84,7 @@ class Sweep:
         # A CPU or GPU loads from any offset. A TPU fetches from multiples of 128 alone, so it takes a tile
         # and its halo and shifts them on the chip. Taps that fall in the same halo share that fetch.
         self._halo = target.pick(cpu=0, tpu=untuned.split(2**20, 256).tile, gpu=0)
-        tile = target.split(window.length, want, matrix=True).tile
+        tile = target.split(window.length, want, matrix=True, vectors=True).tile
         self.positions = Axis(window.length, tile + -tile % (self._halo or 1))
         self._end = int(self._offsets.max()) + self.positions.count * self.positions.tile + self._halo
 

@@ -96,7 +96,7 @@ class WeightTiles:
 
     def __init__(self, target: Target, weight: Quantized, want_outs: int, want_ins: int) -> None:
         self.weight, self.transposed = weight, weight.bits == 4
-        self.outs = target.split(weight.shape[0], want_outs, matrix=True)
+        self.outs = target.split(weight.shape[0], want_outs, matrix=True, vectors=True)
         if self.transposed:
             count, size = len(weight.values), 2 * weight.values.shape[1]
             self.groups = target.split(count, min(want_ins, target.max_tile or want_ins) // size)

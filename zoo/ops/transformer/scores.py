@@ -58,8 +58,8 @@ class Scores:
         self.value_width = target.whole(arrays.v.shape[-1], matrix=True)
         widest = max(self.width.tile, self.value_width.tile)
         side = target.pick(cpu=256, tpu=512 if widest <= 256 else 256, gpu=min(64, 4096 // widest))
-        self.queries = target.split(arrays.q.shape[-2], side, matrix=True)
-        self.keys = target.split(arrays.k.shape[-2], side, matrix=True)
+        self.queries = target.split(arrays.q.shape[-2], side, matrix=True, vectors=True)
+        self.keys = target.split(arrays.k.shape[-2], side, matrix=True, vectors=True)
         # Probabilities are rounded to the inputs' type before a product, because matrix units are fastest in
         # 16 bits. A CPU gains nothing from that, and `jax.default_matmul_precision` can forbid it.
         is_exact = target.platform == "cpu" or jax.default_matmul_precision.value in (
