@@ -200,3 +200,40 @@ def test_one_array_may_be_both_aliased_and_plain():
     for ours, theirs in on_both(jax.jit(lambda x: call(y := 2 * x, y)), x):
         np.testing.assert_array_equal(ours, theirs)
         np.testing.assert_array_equal(ours, [1, 3, 1, 3, 5, 7])
+
+
+def test_a_loops_test_may_hold_several_reductions():
+    def fn(x):
+        def goes_on(carry):
+            return (carry[1].sum(0)[0] < 100 * x.max(0)[0]) & (carry[0] < 20)
+
+        return [lax.while_loop(goes_on, lambda carry: (carry[0] + 1, 2 * carry[1]), (0, x))[1]]
+
+    ((ours, _),) = in_one_kernel(fn, jnp.ones((4, 8)))
+    np.testing.assert_array_equal(ours, 32)
+
+
+def test_an_outputs_padding_lasts_while_its_block_stays():
+    def kernel(out):
+        out[...] = jnp.where(pl.program_id(0) % 2 == 0, 1, out[...] / out[...].sum())
+
+    call = zoo.pallas_call(kernel, jnp.zeros(6), grid=4, out_specs=pl.BlockSpec((4,), lambda i: i // 2))
+    for result in on_both(call)[0]:
+        np.testing.assert_array_equal(result, 0.25)
+
+
+def test_a_long_chain_of_operations():
+    def fn(x):
+        for _ in range(200):
+            x = -x.astype(jnp.bfloat16).astype(jnp.float32)
+        return [x]
+
+    ((ours, _),) = in_one_kernel(fn, jnp.arange(16.0))
+    np.testing.assert_array_equal(ours, np.arange(16))
+
+
+def test_a_start_too_large_for_int32_goes_to_the_end():
+    ((ours, _),) = in_one_kernel(
+        lambda x: [lax.dynamic_slice(x, [x[0] - 1], [2])], jnp.arange(8, dtype="uint32")
+    )
+    np.testing.assert_array_equal(ours, [6, 7])

@@ -159,3 +159,37 @@ def test_every_thread_treats_subnormal_numbers_as_xla_does(rows):
 
     spec, x = pl.BlockSpec((1, 1024), lambda i: (i, 0)), jnp.full((rows, 1024), 1e-20)
     assert_same_on_both(zoo.pallas_call(kernel, x, grid=rows, in_specs=[spec], out_specs=spec), x)
+
+
+IN_HBM = pl.BlockSpec(memory_space=pl.ANY)
+ALL_PARALLEL = pltpu.CompilerParams(dimension_semantics=("parallel",))
+
+
+def test_a_masked_store_leaves_the_other_elements_to_other_threads():
+    def kernel(out):
+        pltpu.store(out, jnp.ones(4096), mask=jnp.arange(4096) == pl.program_id(0))
+
+    call = zoo.pallas_call(kernel, jnp.zeros(4096), grid=4096, out_specs=IN_HBM, compiler_params=ALL_PARALLEL)
+    assert parallel_axes(call) == [0]
+    np.testing.assert_array_equal(call(), 1)
+
+
+def test_vmap_does_not_share_out_an_array_that_all_its_steps_store_to():
+    def kernel(x, room, out):
+        room[...] = 2 * x[...]
+        out[...] = room[...] + 1
+
+    call = jax.vmap(zoo.pallas_call(kernel, X[0], in_specs=[pl.BlockSpec(), IN_HBM]), (0, None))
+    assert parallel_axes(call, X, X[0]) == []
+    np.testing.assert_array_equal(call(X, X[0]), 2 * X + 1)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_kernel_may_divide_an_aliased_array_by_hand():
+    def kernel(x, out):
+        out[pl.program_id(0)] = x[pl.program_id(0)] + 1
+
+    options = {"in_specs": [IN_HBM], "out_specs": IN_HBM, "input_output_aliases": {0: 0}}
+    call = zoo.pallas_call(kernel, X, grid=len(X), compiler_params=ALL_PARALLEL, **options)
+    assert parallel_axes(call, X) == [0]
+    np.testing.assert_array_equal(call(X), X + 1)

@@ -39,7 +39,7 @@ def _from_the_end(r: Recorder, start: Value | int, size: int) -> Value | int:
     if not isinstance(start, Value) or start.constant is not None:
         number = int(start.constant if isinstance(start, Value) else start)
         return number + size * (number < 0)
-    start = r.convert(start, INT32)
+    start = r.index(start)
     is_negative = r.elementwise("lt", start, constant(0, INT32))
     return r.elementwise("where", is_negative, r.elementwise("add", start, constant(size, INT32)), start)
 

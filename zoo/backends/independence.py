@@ -71,6 +71,9 @@ def plan(program: Program) -> Plan:
 def _obstacles(
     program: Program, footprints: Footprints, axis: int, *, is_outermost: bool
 ) -> Iterator[Obstacle]:
+    def is_placed(block: Block) -> bool:
+        return block.is_fetched and all(start is not None for start in footprints.starts(block))
+
     for ref in program.scalars:
         if ref in program.written:
             yield Obstacle(f"its steps store to the prefetched scalars {ref.name}", True)
@@ -80,10 +83,11 @@ def _obstacles(
         is_read = source is not None and source.ref in program.touched
         if block.ref in program.written:
             if not _has_own_blocks(program, footprints, axis, [block]):
-                is_known = block.is_fetched and all(start is not None for start in footprints.starts(block))
+                # A kernel may well divide an array in `pl.ANY` by hand, but not along an axis of `vmap`.
+                is_known = is_placed(block) or (axis in program.mapped and not block.is_fetched)
                 yield Obstacle(f"its steps share a block of {block.ref.name}", is_known)
             elif source and is_read and not _has_own_blocks(program, footprints, axis, [block, source]):
-                is_known = all(s is not None for s in footprints.starts(block) + footprints.starts(source))
+                is_known = is_placed(block) and is_placed(source)
                 yield Obstacle(f"its steps read blocks of {source.ref.name} that others store to", is_known)
         if not is_outermost and (is_read or (block in program.inputs and block.ref in program.written)):
             # An input is fetched again only when its block moves, so the order of the steps would show.
@@ -134,7 +138,8 @@ def _has_own_blocks(program: Program, footprints: Footprints, axis: int, blocks:
 def _within_a_step(footprints: Footprints, ref: Value, region: Region, *, surely: bool) -> tuple[Any, ...]:
     """The steps that read a region of a ref before they store to it, and the steps that store to it.
 
-    With `surely`, every store that could reach the region counts. Otherwise only those that must fill it.
+    To be sure that a read comes first (`surely`), every store that may reach the region must count against
+    it. To be sure that none does, only the stores that must fill the region can count.
     """
     reads_first, stores = ~footprints.always, ~footprints.always
     for access in footprints.of[ref]:
@@ -153,7 +158,8 @@ def _is_carried(footprints: Footprints, ref: Value, outer: int, *, surely: bool)
         reads_first, stores = _within_a_step(footprints, ref, region, surely=surely)
         shape = (math.prod(stores.shape[:outer]), math.prod(stores.shape[outer:]))
         reads_first, stores = reads_first.reshape(shape), stores.reshape(shape)
-        if (reads_first & (stores.cumsum(axis=1) == stores)).any():  # no earlier step has stored
+        earlier_stores = stores.cumsum(axis=1) - stores  # each row has the steps of one position, in order
+        if (reads_first & (earlier_stores == 0)).any():
             return True
     return False
 

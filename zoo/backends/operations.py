@@ -6,8 +6,8 @@ the elementwise functions, and these:
 | operation | inputs | what it does |
 |---|---|---|
 | `iota`, `broadcast`, `transpose`, `reshape` | a tile | as in `jax.lax` |
-| `window` | a tile or a ref, and a start for each axis | a slice, which of a ref is a ref |
-| `reduce`, `cumulate` | a tile | `params["how"]` along `params["axes"]` |
+| `window` | a tile or a ref, and a start for each axis | a slice (see `Recorder.window`), a ref if of a ref |
+| `reduce`, `cumulate` | a tile | a total or running totals, with the operation `params["how"]` |
 | `dot` | [..., m, k] and [..., k, n] | a matrix product |
 | `allocate` | | a new ref |
 | `load`, `store` | a ref, and for `store` a tile | moves a whole ref |

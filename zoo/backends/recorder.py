@@ -107,6 +107,15 @@ class Recorder:
             x = self.convert(x, FLOAT32)
         return self.op("convert", [x], x.shape, dtype)
 
+    def index(self, x: Value) -> Value:
+        """As an int32. One that is too large for that stays very large, and does not wrap round."""
+        if x.constant is not None:
+            return constant(np.clip(int(x.constant), -(2**31), 2**31 - 1), INT32)
+        if not np.can_cast(x.dtype, INT32):
+            x = self.elementwise("min", x, constant(2**31 - 1, x.dtype))
+            x = self.elementwise("max", x, constant(-(2**31) * (x.dtype.kind == "i"), x.dtype))
+        return self.convert(x, INT32)
+
     def broadcast(self, x: Value, shape: Sequence[int], axes: Sequence[int] | None = None) -> Value:
         """Axis n of `x` becomes axis `axes[n]`. By default the last axes line up, as in NumPy."""
         axes = range(len(shape) - len(x.shape), len(shape)) if axes is None else axes
@@ -134,7 +143,7 @@ class Recorder:
         A window that would reach outside `x` slides back inside, unless `slides` is false.
         """
         steps = steps or [1] * len(sizes)
-        firsts = [self.convert(s, INT32) if isinstance(s, Value) else constant(s, INT32) for s in starts]
+        firsts = [self.index(s) if isinstance(s, Value) else constant(s, INT32) for s in starts]
         if tuple(sizes) == x.shape and all(s.constant == 0 for s in firsts) and set(steps) <= {1}:
             return x
         for size, step, whole in zip(sizes, steps, x.shape, strict=True):

@@ -6,7 +6,6 @@ the zoo's tests have never run it, a child process tries one kernel first. The a
 
 import functools
 import hashlib
-import importlib.metadata
 import os
 import subprocess
 import sys
@@ -14,11 +13,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import llvmlite
 import numpy as np
 from jax.experimental import pallas as pl
 
 from zoo.backends import native
 from zoo.backends.cache import cached
+from zoo.backends.cpu import jit
 from zoo.backends.cpu.machine import architecture
 from zoo.backends.kernel import Kernel, equations
 
@@ -32,7 +33,7 @@ def trouble() -> str:
     platform = (sys.platform, architecture())
     if platform in _TESTED:
         return ""
-    versions = [importlib.metadata.version(name) for name in ("pallas-zoo", "jaxlib", "llvmlite")]
+    versions = [jax.__version__, llvmlite.__version__, jit.runtime()]
     name = "trial_" + hashlib.sha256(repr((platform, sys.executable, versions)).encode()).hexdigest()[:32]
     try:
         return cached(name, _in_a_child).decode()

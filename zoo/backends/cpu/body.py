@@ -1,7 +1,8 @@
 """From a kernel's operations to loops. This pass decides which values are stored, and fuses all others.
 
-A lazy tile is stored for one of three reasons: it is costly, and would otherwise be computed more than once;
-it reads memory that is about to change; or it is a reduction or a product, which have loops of their own.
+A lazy tile is stored if it is costly and would otherwise be computed more than once, if it reads memory that
+is about to change, or if it is a reduction or a product, which have loops of their own. So is one whose
+layout is in the way, as for a reshape that merges axes.
 """
 
 from collections import ChainMap, Counter, defaultdict
@@ -53,7 +54,7 @@ class Scope:
         self.tiles[value] = tile
 
     def __getitem__(self, value: Value) -> Any:
-        """A tile whose elements can be used."""
+        """A tile whose elements can be used. For a product, that means writing its loops now."""
         return self._store_now(value) if isinstance(self._lazy(value), Product) else self._lazy(value)
 
     def _lazy(self, value: Value) -> Any:
@@ -166,18 +167,14 @@ class Scope:
         return tiles.window(x, firsts, sizes, steps)
 
     def _masked(self, op: Op) -> list[Tile]:
-        window = self[op.inputs[0]]
-        (old,) = self._buffers(op.inputs[:1])
-        edges.fetch(self.code, window, old)
+        window, values, mask = (self[x] for x in op.inputs)
         if op.name == "masked_load":
-            return [tiles.elementwise("where", [self[op.inputs[2]], old, self[op.inputs[1]]], old.dtype)]
+            (loaded,) = self._buffers(op.outputs)
+            edges.fetch(self.code, window, loaded)
+            return [tiles.elementwise("where", [mask, loaded, values], loaded.dtype)]
         self._before_changing([window.buffer.memory])
-        tiles.copy(
-            self.code,
-            tiles.elementwise("where", [self[op.inputs[2]], self[op.inputs[1]], old], old.dtype),
-            old,
-        )
-        edges.write_back(self.code, old, window)
+        values, mask = (tiles.computed(self.code, tile, "masked") for tile in (values, mask))
+        edges.write_where(self.code, mask, values, window)
         return []
 
     def _buffers(self, values: Sequence[Value]) -> list[Stored]:
@@ -205,7 +202,7 @@ class Scope:
             return scope.run(body, destinations)
 
         with self.code.block() as test:
-            condition = run(op.bodies[0], ())[0].at(())
+            condition = self.code.let("goes_on", run(op.bodies[0], ())[0].at(()))
         with self.code.block() as step:
             run(op.bodies[1], carries)
         self.code.emit(While(test, condition, step))

@@ -30,6 +30,14 @@ def write_back(code: Builder, copy: Stored, window: Stored) -> None:
         code.store(window.buffer, where, copy.at(index))
 
 
+def write_where(code: Builder, mask: Stored, values: Stored, window: Stored) -> None:
+    """One element at a time. Those that are masked off are not touched, since another thread may own them."""
+    for index in code.loops(window.shape):
+        for _ in code.when(mask.at(index)):
+            for where in _if_inside(code, window, index):
+                code.store(window.buffer, where, values.at(index))
+
+
 def all_of(conditions: Sequence[Expression]) -> Expression:
     true: Expression = constant(True, BOOL)
     return functools.reduce(lambda a, b: call("and", a, b), conditions, true)
@@ -47,28 +55,37 @@ def _parts_inside(
 
     A vector that is not all inside goes to `otherwise`. If it straddles the edge, its lanes follow singly.
     """
-
-    def limits(index: Where, *, whole: bool) -> list[tuple[Index, int, int]]:
-        """For each axis, the place of the first lane, and its range if all lanes, or any, are inside."""
-        found = []
-        for i, size in zip(window.mapping(index), window.buffer.shape, strict=True):
-            back, ahead = sorted([0, i.step * (i.lanes - 1)], reverse=not whole)
-            found.append((i.first, -back, size - 1 - ahead))
-        return found
-
-    def is_inside(index: Where, *, whole: bool = True) -> Expression:
-        ranges = limits(index, whole=whole)
-        return all_of([is_between(*r) if r[1] <= r[2] else constant(False, BOOL) for r in ranges])
-
-    def if_inside(index: Where) -> Iterator[tuple[Where, Where]]:
-        for _ in code.when(is_inside(index)):
-            pairs = zip(window.mapping(index), limits(index, whole=True), strict=True)
-            yield index, tuple(code.clamp("at", position(r[0]), *r[1:]) + (i - i.first) for i, r in pairs)
-
     for index in code.vectors(window.shape, window.vector_axis, 2 * code.machine.lanes):
-        yield from if_inside(index)
-        for _ in code.when(call("not", is_inside(index))):
+        yield from ((index, where) for where in _if_inside(code, window, index))
+        for _ in code.when(call("not", _all_within(_limits(window, index)))):
             otherwise(index)
-            for _ in code.when(all_of([constant(lanes_of(index) > 1, BOOL), is_inside(index, whole=False)])):
-                for lane in code.loop(0, lanes_of(index)):
-                    yield from if_inside(tuple(i.first + lane * i.step for i in index))
+            reach = lanes_of(index) - 1
+            is_near = _all_within(_limits(window, index, is_any_enough=True))
+            for _ in code.when(is_near) if reach else ():
+                for lane in code.loop(0, reach + 1):
+                    one = tuple(i.first + lane * i.step for i in index)
+                    yield from ((one, where) for where in _if_inside(code, window, one))
+
+
+def _if_inside(code: Builder, window: Stored, index: Where) -> Iterator[Where]:
+    """An `if` for all lanes being inside the buffer, which gives their index there."""
+    limits = _limits(window, index)
+    for _ in code.when(_all_within(limits)):
+        firsts = [code.clamp("at", position(first), low, high) for first, low, high in limits]
+        yield tuple(first + (i - i.first) for first, i in zip(firsts, window.mapping(index), strict=True))
+
+
+def _limits(window: Stored, index: Where, *, is_any_enough: bool = False) -> list[tuple[Index, int, int]]:
+    """For each axis of the buffer: where the first lane is, and where it may be if all are to be inside."""
+    found = []
+    for i, size in zip(window.mapping(index), window.buffer.shape, strict=True):
+        lowest, highest = (i - i.first).bounds  # of the lanes, counted from the first
+        low, high = (-highest, -lowest) if is_any_enough else (-lowest, -highest)
+        found.append((i.first, low, size - 1 + high))
+    return found
+
+
+def _all_within(limits: list[tuple[Index, int, int]]) -> Expression:
+    return all_of(
+        [is_between(i, low, high) if low <= high else constant(False, BOOL) for i, low, high in limits]
+    )

@@ -18,6 +18,7 @@ from zoo.backends.cpu.expressions import (
     ZERO,
     Buffer,
     Constant,
+    Expression,
     Index,
     Variable,
     call,
@@ -46,6 +47,14 @@ class _Held:
     copy: Stored
     origin: list[Variable]
 
+    def has_moved(self, starts: Sequence[Index]) -> Expression:
+        pairs = zip(self.origin, starts or [ZERO], strict=True)
+        return call("not", edges.all_of([call("eq", old, position(new)) for old, new in pairs]))
+
+    def move(self, code: Builder, starts: Sequence[Index]) -> None:
+        for variable, start in zip(self.origin, starts or [ZERO], strict=True):
+            code.emit(Assign(variable, position(start)))
+
 
 class _Launch:
     def __init__(self, program: Program, plan: Plan, code: Builder) -> None:
@@ -54,6 +63,7 @@ class _Launch:
         self.blocks = [block for block in program.inputs + program.outputs if block.ref in program.touched]
         self.in_order = [axis for axis in range(len(program.grid)) if axis not in plan.parallel]
         self.held: dict[Block, _Held] = {}
+        self.held_at_edges: dict[Block, _Held] = {}  # outputs, whose padding must last while they stay put
 
         self.arrays = {
             size: self._array("grid_size", (), size) for size in program.grid if size.constant is None
@@ -98,15 +108,21 @@ class _Launch:
             self.tiles[ref] = Stored(code.allocate(ref.name, ref.shape, ref.dtype))
             if ref in self.plan.unwritten:
                 edges.clear(code, self.tiles[ref])
-        for block in filter(self._must_be_held, self.blocks):
-            copy = Stored(code.allocate(block.ref.name, block.shape, block.ref.dtype))
-            origin = [code.variable("origin", constant(-1, INT64)) for _ in block.shape or [1]]
-            self.held[block], self.tiles[block.ref] = _Held(copy, origin), _squeezed(block, copy)
+        for block in self.blocks:
+            if self._must_be_held(block):
+                self.held[block] = self._hold(block, block.ref.name)
+                self.tiles[block.ref] = _squeezed(block, self.held[block].copy)
+            elif block in program.outputs and any(map(sum, block.margins)) and self._depth(block):
+                self.held_at_edges[block] = self._hold(block, f"{block.ref.name}_edge")
 
         self._steps(0)
         for block in self.held:
             self._release(block)
         return Nest(identifier(program.name), self.operands, self.results, parallel, code.statements)
+
+    def _hold(self, block: Block, name: str) -> _Held:
+        copy = Stored(self.code.allocate(name, block.shape, block.ref.dtype))
+        return _Held(copy, [self.code.variable("origin", constant(-1, INT64)) for _ in block.shape or [1]])
 
     def _steps(self, depth: int) -> None:
         """The loops over the axes in order, from this one inwards."""
@@ -141,13 +157,13 @@ class _Launch:
         ]
 
     def _window(self, block: Block, starts: Sequence[Index]) -> Stored:
-        corner = [start - before for start, (before, _) in zip(starts, block.margins, strict=False)]
+        corner = [start - before for start, (before, _) in zip(starts, block.margins, strict=True)]
         return tiles.window(Stored(self.arrays[block.ref]), corner, block.shape)
 
     @contextlib.contextmanager
     def _opened(self, block: Block) -> Iterator[Stored]:
         code, array, name = self.code, self.arrays[block.ref], block.ref.name
-        window = self._window(block, self._starts(block))
+        window = self._window(block, starts := self._starts(block))
         corner, room = window.mapping.start, [a - b for a, b in zip(array.shape, block.shape, strict=True)]
         is_inside = edges.all_of([edges.is_between(i, 0, last) for i, last in zip(corner, room, strict=True)])
         is_edge = code.let(
@@ -164,9 +180,12 @@ class _Launch:
             return
 
         code.emit(Comment(f"{name} is a copy where it hangs over the edge"))
-        choices.append(code.allocate(f"{name}_edge", block.shape, array.dtype))
-        for _ in code.when(is_edge):
+        held = self.held_at_edges.get(block)
+        choices.append(held.copy.buffer if held else code.allocate(f"{name}_edge", block.shape, array.dtype))
+        for _ in code.when(call("and", is_edge, held.has_moved(starts)) if held else is_edge):
             edges.fetch(code, window, Stored(choices[-1]))
+        if held:
+            held.move(code, starts)
         if len(choices) == 2:
             strides = tuple(a if a == b else None for a, b in zip(*(c.strides for c in choices), strict=True))
             choices.insert(0, Buffer(code.name(name), block.shape, array.dtype, strides, tuple(choices)))
@@ -187,18 +206,14 @@ class _Launch:
         """Blocks that move on are written back first, and only then are new blocks fetched."""
         code, moves = self.code, []
         for block, held in self.held.items():
-            starts = self._starts(block) or [ZERO]
-            stays = edges.all_of(
-                [call("eq", a, position(b)) for a, b in zip(held.origin, starts, strict=True)]
-            )
-            moves.append((block, starts, has_moved := code.let("has_moved", call("not", stays))))
+            starts = self._starts(block)
+            moves.append((block, starts, has_moved := code.let("has_moved", held.has_moved(starts))))
             for _ in code.when(has_moved):
                 self._release(block)
         for block, starts, has_moved in moves:
             for _ in code.when(has_moved):
                 edges.fetch(code, self._window(block, starts), self.held[block].copy)
-                for variable, start in zip(self.held[block].origin, starts, strict=True):
-                    code.emit(Assign(variable, position(start)))
+                self.held[block].move(code, starts)
 
     def _release(self, block: Block) -> None:
         code, held = self.code, self.held[block]

@@ -1,7 +1,7 @@
 """From a loop nest to LLVM's assembly language, which LLVM turns into machine code.
 
-The result has three functions. `tasks` runs a range of tasks, `prepare` says how many there are, and
-`handler`, which XLA calls, hands both to the code in `runtime.ll`.
+The result has three functions. `tasks` runs a range of tasks, `prepare` counts them and asks for huge
+pages, and `handler`, which XLA calls, hands both to the code in `runtime.ll`.
 """
 
 import contextlib
@@ -213,11 +213,18 @@ class _Function(Instructions):
         lanes = lanes or x.lanes
         if isinstance(x, Constant):
             return literal(x, lanes)
+        pending = [x]  # arguments first, without recursion: a long chain would pass Python's limit
+        while pending:
+            last = pending[-1]
+            args = [arg for arg in getattr(last, "args", ()) if not isinstance(arg, Constant)]
+            if (last, last.lanes) in self.computed:
+                pending.pop()
+            elif missing := [arg for arg in args if (arg, arg.lanes) not in self.computed]:
+                pending.append(missing[0])
+            else:
+                self.computed[last, last.lanes] = self.compute(last)
         if (x, lanes) not in self.computed:
-            is_own = lanes == x.lanes
-            self.computed[x, lanes] = (
-                self.compute(x) if is_own else self.shuffle(x.dtype, 1, self.value(x), "poison", [0] * lanes)
-            )
+            self.computed[x, lanes] = self.shuffle(x.dtype, 1, self.computed[x, 1], "poison", [0] * lanes)
         return self.computed[x, lanes]
 
     def compute(self, x: Expression) -> str:
