@@ -17,7 +17,7 @@ from zoo.tools.roofline import measure_roofline
 from zoo.tools.tables import duration, metric
 
 VERSION = 1
-MEAN_TARGETS = {"forward": 1.0, "forward + backward": 1.25}
+MEAN_TARGETS = {"forward": 0.75, "forward + backward": 1.25}
 NOISE = 1.25  # a ratio counts as a regression once it has grown by more than this factor
 
 Ratios = dict[tuple[str, str], float]  # by group and name
