@@ -88,12 +88,17 @@ def _even(size: int, most: int, multiple: int) -> int:
 
 
 def _block(
-    code: Builder, a: Tile, row_of_b: Callable[[Index], Expression], addend: Tile, out: Stored
+    code: Builder,
+    a: Tile,
+    row_of_b: Callable[[Index], Expression],
+    addend: Tile,
+    out: Stored,
+    unroll: int = 4,
 ) -> None:
     """One block of sums, in registers: at each k, a row of `b` times each element of a column of `a`."""
     (rows, depth), columns = a.shape, ZERO.vector(out.shape[1])
     sums = [code.variable("sum", constant(0, out.dtype), out.shape[1]) for _ in range(rows)]
-    for k in code.unrolled(depth, 4):
+    for k in code.unrolled(depth, unroll):
         row = code.let("row", row_of_b(k))
         for r, total in enumerate(sums):
             _add_product(code, total, a.at((Index(r), k)), row)
@@ -130,6 +135,8 @@ def _packed(code: Builder, a: Tile, b: Tile, addend: Tile, out: Stored) -> None:
                         lambda k: panels.at((panel, k, ZERO.vector(across))),  # noqa: B023
                         window(base, corner, shape),
                         window(out, corner, shape),
+                        # Unrolled code takes longer to compile, so it is only for where the time goes.
+                        unroll=4 if shape == (height, width) and m * k * n >= 2**20 else 1,
                     )
 
 
