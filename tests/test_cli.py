@@ -5,9 +5,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax.numpy as jnp
 import pytest
 
+import zoo
 from zoo import cli
+from zoo.backends.cpu import machine
 from zoo.core import registry
 from zoo.core.cases import Case, Cases, normal
 from zoo.core.target import emulated
@@ -53,6 +56,16 @@ def test_check_prints_json_on_stdout_and_progress_on_stderr(zoo_command, small_s
     assert json.loads(out)["results"] == [
         {"operator": "silu", "case": "small", "dtype": "bfloat16", "error": None}
     ]
+
+
+def test_check_can_forbid_the_grid_runner(zoo_command, small_silu):
+    def kernel(x_ref, out_ref):
+        out_ref[...] = jnp.nextafter(x_ref[...], x_ref[...])
+
+    small_silu(fn=lambda x: zoo.silu(x) + 0 * zoo.pallas_call(kernel, jnp.ones(1))(jnp.ones(1))[0])
+    assert zoo_command("check", "silu")[0] == 0
+    code, out, _ = zoo_command("check", "silu", "--target", "native")
+    assert code == 1 and "nextafter" in out
 
 
 def test_check_fails_for_a_wrong_operator(zoo_command, small_silu):
@@ -169,6 +182,7 @@ def test_compile_starts_its_worker_offline_and_survives_a_crash(zoo_command, sma
 def test_doctor_reports_a_healthy_installation(zoo_command):
     code, out, _ = zoo_command("doctor")
     assert code == 0 and "native" in out and "matches its reference" in out
+    assert machine.host().name in out and "threads" in out
 
 
 def test_doctor_says_how_to_mend_mismatches():

@@ -10,7 +10,7 @@ Cut the same rows in two ways, into tiles and into groups, and mark the pairs th
 The marks form a staircase, so there are fewer than tiles + groups of them, and not tiles × groups. One
 side is the *owners*, which have the outputs, and the other side is their *partners*.
 
-On a CPU or GPU each owner loops over its own run. A TPU's grid is a rectangle, in which even a skipped
+On a CPU or GPU each owner visits only its own run. A TPU's grid is a rectangle, in which even a skipped
 step takes time. So there the marks are listed in order, and one grid axis walks down the list.
 """
 

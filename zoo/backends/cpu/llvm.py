@@ -44,6 +44,7 @@ from zoo.backends.cpu.machine import Machine
 
 _BYTE = np.dtype(np.uint8)  # what a boolean is in memory
 _LARGE = 2**22  # bytes of a result, from which it gets huge pages
+_TOO_LARGE = 2**51  # bytes that no system grants. More could overflow when multiplied by the threads.
 _GUESSED_REPEATS = 32  # of a loop whose length depends on data
 
 _MODULE = """\
@@ -93,7 +94,7 @@ def module(nest: Nest, machine: Machine) -> str:
         declarations="\n".join(tasks.declarations | prepare.declarations),
         tasks=tasks.text(),
         prepare=prepare.text(),
-        workspace=max((place.stop for place in tasks.places.values()), default=0),
+        workspace=min(max((place.stop for place in tasks.places.values()), default=0), _TOO_LARGE),
         work=min(tasks.work, 2**30),
     )
 

@@ -141,7 +141,7 @@ def flash_backward(
         outputs={"dq": scores.operand(like(arrays.q), QUERY)},
     )
 
-    # dK and dV need Pᵀ and dSᵀ. A CPU is slow to multiply by a transposed tile, so it computes them turned.
+    # dK and dV need Pᵀ and dSᵀ. A CPU would first copy a transposed tile, so it computes them turned.
     by_key = scores.turned_if(target.platform == "cpu")
 
     def key_step(ids: Ids, refs: Refs, sums: list[Array]) -> list[Array]:

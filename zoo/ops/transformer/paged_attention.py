@@ -197,8 +197,7 @@ def paged_attention(
     raises.
 
     The cost follows the tokens in use, whatever the size of the pool. Avoid the pools that get copied:
-    bfloat16 on a CPU with JAX 0.10, float16 on a TPU, and on a GPU those whose page size or width is not a
-    power of two from 16 up.
+    float16 on a TPU, and on a GPU those whose page size or width is not a power of two from 16 up.
 
     Args:
         query: [requests, heads, queries, width].
