@@ -113,6 +113,8 @@ RULES["clamp"] = _formula(lambda low, x, high: lax.min(lax.max(x, low), high))
     "pvary",
     "stage",
     "optimization_barrier",
+    "reshard",
+    "sharding_constraint",
 )
 def _identity(r: Recorder, _: Any, *args: Value) -> list[Value]:
     return list(args)

@@ -57,9 +57,10 @@ class Recorder:
     def inline(self, jaxpr: Any, args: Sequence[Value]) -> list[Value]:
         """Record a jaxpr, applied to `args`."""
         inner = getattr(jaxpr, "jaxpr", jaxpr)
-        pairs = zip(inner.constvars, getattr(jaxpr, "consts", ()), strict=False)
+        names = [*inner.constvars, *inner.invars]  # `run_scoped` passes its constants as arguments
+        pairs = zip(names[: len(names) - len(args)], getattr(jaxpr, "consts", ()), strict=False)
         constants = [_scalar(number, name.aval) for name, number in pairs]
-        values = dict(zip([*inner.constvars, *inner.invars], [*constants, *args], strict=True))
+        values = dict(zip(names, [*constants, *args], strict=True))
 
         def read(atom: Any) -> Value:
             return _scalar(atom.val, atom.aval) if isinstance(atom, Literal) else values[atom]
