@@ -76,8 +76,9 @@ GPU_COMPILER := jax-cuda13-plugin nvidia-cuda-nvcc nvidia-nvvm
 
 # libtpu gets an environment of its own, which only `zoo compile` starts: see docs/accelerators.md.
 # A failed install is removed, or `zoo compile` would take it for the compilers.
-.venv-compile/ready: PACKAGES := "jax[tpu]" $(GPU_COMPILER)
-.venv-compile-gpu/ready: PACKAGES := $(GPU_COMPILER)
+.venv-compile/ready: PACKAGES := --constraint constraints-compilers.txt "jax[tpu]" $(GPU_COMPILER)
+.venv-compile-gpu/ready: PACKAGES := --constraint constraints-compilers.txt $(GPU_COMPILER)
+.venv-compile/ready .venv-compile-gpu/ready: constraints-compilers.txt
 .venv-newest/ready: PACKAGES := hypothesis pytest pytest-xdist
 .venv-compile/ready .venv-compile-gpu/ready .venv-newest/ready: $(INPUTS)
 	@test -n "$(NEWER_PYTHON)" || { echo "Python 3.12 or 3.13 is needed. Name it: make NEWER_PYTHON=/path/to/python"; exit 1; }

@@ -37,6 +37,12 @@ def test_pip_takes_no_jax_newer_than_ci_tests():
     assert newest in allowed and f"{newest.major}.{newest.minor}.{newest.micro + 1}" not in allowed
 
 
+def test_no_pin_gets_in_the_way_of_pytorch_for_linux():
+    """Its usual wheel needs its own versions of these. The wheel for CPUs needs none, and hides a clash."""
+    pins = (ROOT / "constraints.txt").read_text(encoding="utf-8")
+    assert re.findall(r"^(?:nvidia|cuda|triton).*", pins, re.MULTILINE) == []
+
+
 def test_imports_go_one_way():
     for path in (ROOT / "zoo").rglob("*.py"):
         own = LAYERS.get(path.relative_to(ROOT / "zoo").with_suffix("").parts[0], max(LAYERS.values()))
