@@ -28,12 +28,11 @@ def agree():
         fused = zoo.fuse(fn, **options)
         want, got = jax.jit(lambda *args: [outcome(f, gradients, args) for f in (fn, fused)])(*args)
         assert jax.tree.structure(got) == jax.tree.structure(want)
-        is_narrow = any(x.dtype.itemsize == 2 for x in jax.tree.leaves(want))
         for ours, theirs in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
             assert jax.typeof(ours) == jax.typeof(theirs)
             if jnp.issubdtype(ours.dtype, jnp.floating):
+                tolerance = {"bfloat16": 2e-2, "float16": 3e-3}.get(ours.dtype.name, 5e-5)
                 ours, theirs = np.asarray(ours, np.float64), np.asarray(theirs, np.float64)
-                tolerance = 5e-2 if is_narrow else 5e-5
                 np.testing.assert_allclose(ours, theirs, rtol=tolerance, atol=tolerance)
             else:
                 np.testing.assert_array_equal(ours, theirs)

@@ -187,3 +187,11 @@ def test_a_check_runs_the_users_kernel_after_a_plain_call_too():
     assert fused(x, x)[0, 0] == 2
     with pytest.raises(AssertionError):
         zoo.check(fused, example, x, x)  # which traces under another matmul precision
+
+
+def test_a_narrow_result_does_not_excuse_a_wide_one(agree, normal):
+    def slightly_wrong(x):
+        return jnp.sin(x) * 1.001
+
+    with pytest.raises(AssertionError, match="Not equal to tolerance"):
+        agree(lambda x: (jnp.sin(x), x.astype("bfloat16")), *normal((4,)), patterns={jnp.sin: slightly_wrong})

@@ -12,11 +12,11 @@ from typing import Any, Protocol, cast
 import jax
 
 from zoo.core import arguments
-from zoo.core.compiled import is_array
 from zoo.graph.examples import by_example
 from zoo.graph.patterns import FUSIONS, LONE_OPS
 from zoo.graph.report import Report
 from zoo.graph.rewrite import Rewrite
+from zoo.graph.snapshot import Snapshot
 
 
 class Fused(Protocol):
@@ -40,7 +40,8 @@ def fuse(
 
     Args:
         fn: A function that `jax.jit` could trace. Arrays among its arguments are traced, and everything
-            else reaches it as it was given. As under `jax.jit`, what it closes over is read once.
+            else reaches it as it was given. As under `jax.jit`, what it closes over is read once. It
+            may change the pytrees among its arguments, as a Flax NNX model changes its own state.
         lone_ops: Also send each remaining matmul and convolution to the zoo.
         patterns: Your own patterns, tried first. Each maps a small plain function of arrays to the kernel
             to call in its place.
@@ -68,76 +69,40 @@ def fuse(
     chosen = [by_example(example, kernel) for example, kernel in patterns.items()]
     chosen += FUSIONS + (LONE_OPS if arguments.flag("lone_ops", lone_ops) else ())
 
-    def rewrite(call: _Tree) -> tuple[Rewrite, _Tree]:
-        jaxpr, results = _trace(fn, call)
-        return Rewrite(jaxpr, chosen), results
+    def rewrite(call: Snapshot) -> tuple[Rewrite, Snapshot]:
+        jaxpr, outcome = _trace(fn, call)
+        return Rewrite(jaxpr, chosen), outcome
 
-    def run(call: _Tree) -> _Tree:
-        program, results = rewrite(call)
-        return dataclasses.replace(results, arrays=program.run(*call.arrays))
+    def run(call: Snapshot) -> Snapshot:
+        program, outcome = rewrite(call)
+        return dataclasses.replace(outcome, arrays=program.run(*call.arrays))
 
     run.__name__ = run.__qualname__ = f"fused_{getattr(fn, '__name__', 'function')}"
     compiled = jax.jit(run)
 
     @functools.wraps(fn, updated=())
     def fused(*args: Any, **kwargs: Any) -> Any:
-        call = _Tree.of((args, kwargs))
+        call, objects = Snapshot.of((args, kwargs))
         # An object that can change between calls cannot be part of the key to a compiled program.
-        return (run if call.mutable() else compiled)(call).whole()
+        return call.finish(objects, (run if call.mutable() else compiled)(call))
 
     def report(*args: Any, **kwargs: Any) -> Report:
-        return rewrite(_Tree.of((args, kwargs)))[0].report()
+        return rewrite(Snapshot.of((args, kwargs))[0])[0].report()
 
     fused.report = report  # type: ignore[attr-defined]
     return cast(Fused, fused)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class _Tree:
-    """A pytree of which JAX sees only the arrays."""
+def _trace(fn: Callable[..., Any], call: Snapshot) -> tuple[Any, Snapshot]:
+    """The jaxpr from the call's arrays to the outcome's arrays, and the form of the outcome."""
 
-    arrays: list[Any]
-    structure: Any = dataclasses.field(metadata={"static": True})
-    # For each leaf, None if it is an array, or else its type and itself. 1, 1.0 and True are equal.
-    others: tuple[tuple[type, Any] | None, ...] = dataclasses.field(metadata={"static": True})
-
-    @staticmethod
-    def of(tree: Any) -> "_Tree":
-        leaves, structure = jax.tree.flatten(tree)
-        others = tuple(
-            None if is_array(x) or isinstance(x, jax.ShapeDtypeStruct) else (type(x), x) for x in leaves
-        )
-        return _Tree([x for x, other in zip(leaves, others, strict=True) if not other], structure, others)
-
-    def whole(self) -> Any:
-        arrays = iter(self.arrays)
-        return self.structure.unflatten(other[1] if other else next(arrays) for other in self.others)
-
-    def mutable(self) -> list[type]:
-        """The types of the leaves that could change without a change in what they equal."""
-        return [kind for kind, leaf in filter(None, self.others) if not _is_value(leaf)]
-
-
-def _is_value(leaf: Any) -> bool:
-    """Whether this is a number, a string, a frozen dataclass of such things, a function or a class."""
-    try:
-        return hash(leaf) != object.__hash__(leaf) or hasattr(leaf, "__name__")
-    except TypeError:
-        return False
-
-
-def _trace(fn: Callable[..., Any], call: _Tree) -> tuple[Any, _Tree]:
-    """The jaxpr from the call's arrays to the result's arrays, and the form of the result."""
-
-    def traced(arrays: list[Any]) -> _Tree:
-        args, kwargs = dataclasses.replace(call, arrays=arrays).whole()
-        results = _Tree.of(fn(*args, **kwargs))
-        if kinds := results.mutable():
+    def traced(arrays: list[Any]) -> Snapshot:
+        outcome = dataclasses.replace(call, arrays=arrays).call(fn)
+        if kinds := outcome.mutable():
             raise TypeError(
                 f"fn must return a pytree of arrays and plain values, but gave a {kinds[0].__name__}. "
                 "Register the class with jax.tree_util.register_dataclass, or return its fields."
             )
-        return results
+        return outcome
 
     return jax.make_jaxpr(traced, return_shape=True)(call.arrays)
