@@ -16,10 +16,11 @@ from zoo.tools.plots import plot_tiles
 _CATALOGUE = """# Operators
 
 Where PyTorch has `torch.nn.functional.NAME` or `torch.NAME`, `zoo.NAME` has its arguments, layout and
-results, on JAX or NumPy arrays. There is no `inplace`, `axis=` is accepted wherever `dim=` is, and an
-operator's page lists any other difference. Every operator takes float32, bfloat16 and float16, sums in
-float32, accepts any shape, and works under `jit`, `vmap`, `checkpoint`, `scan` and `shard_map`. All but
-[four for inference](../limits.md) work under `grad`. The examples assume `import jax, jax.numpy as jnp, zoo`.
+results, on JAX or NumPy arrays. `inplace=True` is refused, `axis=` and `keepdims=` are accepted wherever
+`dim=` and `keepdim=` are, and an operator's page lists any other difference. Every operator takes float32,
+bfloat16 and float16, sums in float32, accepts any shape, and works under `jit`, `vmap`, `checkpoint`, `scan`
+and `shard_map`. All but [four for inference](../limits.md) work under `grad`. The examples assume
+`import jax, jax.numpy as jnp, zoo`.
 """
 
 

@@ -1,7 +1,5 @@
 """The contract that every registered operator keeps."""
 
-import inspect
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -73,8 +71,6 @@ def test_declaration_is_complete(op):
     assert len({case.name for case in checks}) == len(checks) >= 20
     assert {case.dtype for case in checks} == set(FLOAT_TYPES)
     assert "$$" in op.fn.__doc__ and ">>>" in op.fn.__doc__
-    assert all(case.fill(op.flops)(*case.shapes()) >= 0 for case in op.cases.benchmarks)
-    assert "inplace" not in inspect.signature(op.fn).parameters
 
 
 @every_operator

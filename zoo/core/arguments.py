@@ -104,6 +104,15 @@ def dim_or_axis(dim: Any, axis: Any) -> Any:
     return axis if dim is None else dim
 
 
+def keepdim_or_keepdims(keepdim: Any, keepdims: Any) -> bool:
+    """PyTorch says `keepdim` and JAX says `keepdims`. Take whichever was given."""
+    if flag("keepdim", keepdim) and keepdims is not None:
+        raise TypeError(
+            f"keepdim and keepdims mean the same, but got both {keepdim} and {keepdims}. Pass one."
+        )
+    return bool(keepdim) if keepdims is None else flag("keepdims", keepdims)
+
+
 def dimension(dim: Any, ndim: int) -> int:
     """Require the number of one of an array's sides, and count it from the front. A scalar has side 0."""
     sides = max(ndim, 1)
@@ -129,6 +138,13 @@ def not_built(**used: bool) -> None:
     for name, is_used in used.items():
         if is_used:
             raise NotImplementedError(f"The option {name} is not built. Leave it at its default.")
+
+
+def not_in_place(inplace: Any) -> None:
+    if flag("inplace", inplace):
+        raise NotImplementedError(
+            "inplace=True is not built, because a JAX array never changes. Leave it out, and use the result."
+        )
 
 
 def broadcast(*, what: str = "The shapes of", **shapes: Sequence[int]) -> tuple[int, ...]:

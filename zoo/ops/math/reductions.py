@@ -43,9 +43,15 @@ def _axes(input: Array, dim: Dims, axis: Dims) -> tuple[int, ...]:
 
 def _reference(reduce: Callable[..., Array]) -> Callable[..., Array]:
     def reference(
-        input: Array, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None, axis: Dims = None
+        input: Array,
+        dim: Dims = None,
+        keepdim: bool = False,
+        *,
+        dtype: Any = None,
+        axis: Dims = None,
+        keepdims: bool | None = None,
     ) -> Array:
-        return reduce(input, axis=_axes(input, dim, axis), keepdims=keepdim)
+        return reduce(input, axis=_axes(input, dim, axis), keepdims=bool(keepdim or keepdims))
 
     return reference
 
@@ -144,6 +150,7 @@ def sum(
     *,
     dtype: Any = None,
     axis: Dims = None,
+    keepdims: bool | None = None,
 ) -> Float[Array, "*kept"]:
     r"""Add up the elements along some sides.
 
@@ -155,6 +162,7 @@ def sum(
         keepdim: Keep the reduced sides, with size 1.
         dtype: Convert the input to this type first.
         axis: Another name for `dim`.
+        keepdims: Another name for `keepdim`.
 
     Differences from PyTorch:
         Integers and booleans need a floating-point `dtype`.
@@ -166,7 +174,7 @@ def sum(
     input = as_floats(input, dtype)
     axes = _axes(input, dim, axis)
     y = _sum_over("sum", input.shape, axes, 1, input)
-    return y if arguments.flag("keepdim", keepdim) else y.squeeze(axes)
+    return y if arguments.keepdim_or_keepdims(keepdim, keepdims) else y.squeeze(axes)
 
 
 @operator(family="maths", reference=mean_reference, cases=cases.SUM, flops=per_element(1))
@@ -178,6 +186,7 @@ def mean(
     *,
     dtype: Any = None,
     axis: Dims = None,
+    keepdims: bool | None = None,
 ) -> Float[Array, "*kept"]:
     r"""Average the elements along some sides.
 
@@ -189,6 +198,7 @@ def mean(
         keepdim: Keep the reduced sides, with size 1.
         dtype: Convert the input to this type first.
         axis: Another name for `dim`.
+        keepdims: Another name for `keepdim`.
 
     Examples:
         >>> zoo.mean(jnp.arange(8.0).reshape(2, 4), dim=1)
@@ -197,13 +207,18 @@ def mean(
     input = as_floats(input, dtype)
     axes = _axes(input, dim, axis)
     y = _sum_over("mean", input.shape, axes, math.prod(input.shape[side] for side in axes), input)
-    return y if arguments.flag("keepdim", keepdim) else y.squeeze(axes)
+    return y if arguments.keepdim_or_keepdims(keepdim, keepdims) else y.squeeze(axes)
 
 
 @operator(family="maths", reference=amax_reference, cases=cases.AMAX, flops=per_element(1))
 @compiled
 def amax(
-    input: Float[Array, "*shape"], dim: Dims = None, keepdim: bool = False, *, axis: Dims = None
+    input: Float[Array, "*shape"],
+    dim: Dims = None,
+    keepdim: bool = False,
+    *,
+    axis: Dims = None,
+    keepdims: bool | None = None,
 ) -> Float[Array, "*kept"]:
     r"""Find the largest element along some sides.
 
@@ -215,6 +230,7 @@ def amax(
         dim: A side or several. `None` or `()` means all.
         keepdim: Keep the reduced sides, with size 1.
         axis: Another name for `dim`.
+        keepdims: Another name for `keepdim`.
 
     Examples:
         >>> jax.grad(zoo.amax)(jnp.array([1.0, 3.0, 3.0]))
@@ -228,13 +244,18 @@ def amax(
             "Pass a dim that is not empty."
         )
     y = _amax(axes, input)
-    return y if arguments.flag("keepdim", keepdim) else y.squeeze(axes)
+    return y if arguments.keepdim_or_keepdims(keepdim, keepdims) else y.squeeze(axes)
 
 
 @operator(family="maths", reference=logsumexp_reference, cases=cases.LOGSUMEXP, flops=per_element(4))
 @compiled
 def logsumexp(
-    input: Float[Array, "*shape"], dim: Dims = None, keepdim: bool = False, *, axis: Dims = None
+    input: Float[Array, "*shape"],
+    dim: Dims = None,
+    keepdim: bool = False,
+    *,
+    axis: Dims = None,
+    keepdims: bool | None = None,
 ) -> Float[Array, "*kept"]:
     r"""Take the logarithm of a sum of exponentials, without overflow.
 
@@ -245,6 +266,7 @@ def logsumexp(
         dim: A side or several. `None` or `()` means all.
         keepdim: Keep the reduced sides, with size 1.
         axis: Another name for `dim`.
+        keepdims: Another name for `keepdim`.
 
     Differences from PyTorch:
         `dim` may be left out.
@@ -256,4 +278,4 @@ def logsumexp(
     arguments.floats(input=input)
     axes = _axes(input, dim, axis)
     y = _logsumexp(axes, input)
-    return y if arguments.flag("keepdim", keepdim) else y.squeeze(axes)
+    return y if arguments.keepdim_or_keepdims(keepdim, keepdims) else y.squeeze(axes)

@@ -48,12 +48,12 @@ def batch_norm_reference(
     layout: str = "NCHW",
     each_image: bool = False,
 ) -> Any:
+    mean, variance = stats = lax.stop_gradient((running_mean, running_var))
+    if input.size == 0:
+        return (input, *stats) if return_stats else input
     side = -1 if layout.endswith("C") else 1
     x = jnp.moveaxis(input, side, -1)
-    mean, variance = stats = lax.stop_gradient((running_mean, running_var))
-    if x.size == 0:
-        mean, variance = 0, 1
-    elif training:
+    if training:
         axes = tuple(range(int(each_image), x.ndim - 1))
         mean, variance = x.mean(axes, keepdims=True), x.var(axes, keepdims=True)
         if return_stats:
@@ -179,8 +179,13 @@ def _check_stats(norm: Norm, input: Array, stats: tuple[Any, Any], switch: str, 
         )
 
 
+def _batch_norm_flops(input: Array, *args: Any, training: bool = False, **_: Any) -> int:
+    """A subtraction, a multiplication and an addition for each element, and four more for the statistics."""
+    return (7 if (args[4] if len(args) > 4 else training) else 3) * input.size
+
+
 @operator(
-    family="normalization", reference=batch_norm_reference, cases=cases.BATCH_NORM, flops=per_element(7)
+    family="normalization", reference=batch_norm_reference, cases=cases.BATCH_NORM, flops=_batch_norm_flops
 )
 @compiled
 def batch_norm(
@@ -227,6 +232,9 @@ def batch_norm(
         -1.00 1.00 0.20 1.10
     """
     stats = running_mean, running_var
+    arguments.floats(input=input)
+    if input.shape == (0,):  # an empty batch, which has lost its other axes as `jnp.array([])` has
+        return (input, *stats) if arguments.flag("return_stats", return_stats) else input
     side = _channel_side(input, layout, running_mean=stats[0], running_var=stats[1], weight=weight, bias=bias)
     norm = Norm("batch_norm", tuple(n for n in range(input.ndim) if n != side), arguments.number("eps", eps))
     _check_stats(norm, input, stats, "training", training)

@@ -26,7 +26,7 @@ from zoo.templates.sheet import Layout, Sheet, like
 
 
 def dropout_reference(
-    input: Array, p: float = 0.5, training: bool = True, *, key: Array | None = None
+    input: Array, p: float = 0.5, training: bool = True, inplace: bool = False, *, key: Array | None = None
 ) -> Array:
     if not training or p == 0:
         return input
@@ -76,7 +76,12 @@ _dropout.defvjp(lambda p, x, seed: (_dropout(p, x, seed), seed), _dropout_backwa
 @operator(family="probability", reference=dropout_reference, cases=cases.DROPOUT, flops=per_element(2))
 @compiled
 def dropout(
-    input: Float[Array, "*shape"], p: float = 0.5, training: bool = True, *, key: Array | None = None
+    input: Float[Array, "*shape"],
+    p: float = 0.5,
+    training: bool = True,
+    inplace: bool = False,
+    *,
+    key: Array | None = None,
 ) -> Float[Array, "*shape"]:
     r"""Set elements to 0 at random, and scale the others up to make good the loss.
 
@@ -86,6 +91,7 @@ def dropout(
         input: Any shape. Dropping is a multiplication by 0, so a NaN stays NaN.
         p: The probability that an element is dropped.
         training: If false, the result is the input.
+        inplace: Must be false, because a JAX array never changes.
         key: A `jax.random` key, needed when training with `p` between 0 and 1. The same key gives the same
             mask, so make a new one for each layer, step and device, as with `jax.random.fold_in`.
 
@@ -98,6 +104,7 @@ def dropout(
         Array([0., 4.], dtype=float32)
     """
     arguments.floats(input=input)
+    arguments.not_in_place(inplace)
     p = arguments.number("p", p)
     if not 0 <= p <= 1:
         raise ValueError(f"p is a probability and must be from 0 to 1, but got {p}.")

@@ -110,7 +110,7 @@ def softplus(
     )
 
 
-def mish_reference(input: Array) -> Array:
+def mish_reference(input: Array, inplace: bool = False) -> Array:
     return input * jnp.tanh(jnp.logaddexp(input, 0))
 
 
@@ -132,17 +132,19 @@ def _mish_backward(dy: Array, x: Array) -> list[Array]:
 
 @operator(family="activation", reference=mish_reference, cases=cases.MISH, flops=per_element(10))
 @compiled
-def mish(input: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+def mish(input: Float[Array, "*shape"], inplace: bool = False) -> Float[Array, "*shape"]:
     r"""A smooth ReLU that dips a little below zero, as SiLU does.
 
     $$y = x \tanh \log\left(1 + e^x\right)$$
 
     Args:
         input: Any shape.
+        inplace: Must be false, because a JAX array never changes.
 
     Examples:
         >>> print(f"{zoo.mish(jnp.array(-1.0)):.4f} {zoo.mish(jnp.array(1.0)):.4f}")
         -0.3034 0.8651
     """
     arguments.floats(input=input)
+    arguments.not_in_place(inplace)
     return apply_elementwise(lambda x: x * _mish_gate(x)[0], input, gradient=_mish_backward, name="mish")

@@ -17,7 +17,7 @@ from zoo.ops.nn.cases import activation as cases
 from zoo.templates.elementwise import apply_elementwise
 
 
-def silu_reference(input: Array) -> Array:
+def silu_reference(input: Array, inplace: bool = False) -> Array:
     return input * 0.5 * (1 + jnp.tanh(input / 2))
 
 
@@ -32,17 +32,19 @@ def silu_slope(x: Array) -> Array:
 
 @operator(family="activation", reference=silu_reference, cases=cases.SILU, flops=per_element(5))
 @compiled
-def silu(input: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+def silu(input: Float[Array, "*shape"], inplace: bool = False) -> Float[Array, "*shape"]:
     r"""The sigmoid linear unit.
 
     $$y = \frac{x}{1 + e^{-x}}$$
 
     Args:
         input: Any shape.
+        inplace: Must be false, because a JAX array never changes.
 
     Examples:
         >>> [round(y, 3) for y in zoo.silu(jnp.array([-1.0, 0.0, 1.0])).tolist()]
         [-0.269, 0.0, 0.731]
     """
     arguments.floats(input=input)
+    arguments.not_in_place(inplace)
     return apply_elementwise(silu_tile, input, gradient=lambda dy, x: [dy * silu_slope(x)], name="silu")
