@@ -11,6 +11,7 @@ from benchmarks import models, operators, report
 from benchmarks.measure import measure
 from recipes.cli import Command
 from zoo.tools.console import progress
+from zoo.tools.tables import printable
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
@@ -46,7 +47,7 @@ def main(
             advance(f"{row.group}, {row.name}")
             results.append(measure(row, rounds))
             report.write(results, out)  # after each row, so that an interrupted run leaves what it measured
-    print(report.table(results))
+    print(printable(report.table(results)))
     print(f"The table, a chart and JSON are in {out}.")
     if slower := report.regressions(results, old):
         print("\nRegressions:", *slower, sep="\n  ")

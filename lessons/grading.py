@@ -12,6 +12,7 @@ from typing import Any, Literal
 from IPython.display import Markdown, display
 
 from zoo.tools import progress
+from zoo.tools.tables import printable
 
 Answer = Callable[..., Any]
 
@@ -135,7 +136,7 @@ def grade(number: str, answer: Answer) -> None:
     if verdict.status == "not attempted yet":
         print("Write your answer, remove `raise NotImplementedError`, and run this cell again.")
     else:
-        print(verdict.details)
+        print(printable(verdict.details))
     if verdict.picture is not None:
         display(verdict.picture)
     if verdict.status == "passed":

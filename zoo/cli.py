@@ -265,6 +265,7 @@ def show_progress(as_json: AsJson = False) -> None:
 
 
 def main() -> None:
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: err.print(f"zoo: warning: {message}")

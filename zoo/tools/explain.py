@@ -17,7 +17,7 @@ from zoo.tools.roofline import Roofline, given_or_measured
 from zoo.tools.steps import Steps, step_through
 from zoo.tools.tables import Tabular, metric, sides
 from zoo.tools.timeline import Timeline, model_timeline
-from zoo.tools.tracing import Found, follow, kernel_name, launches_in, over_grid
+from zoo.tools.tracing import Found, follow, launches_in, over_grid
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -240,7 +240,7 @@ def _back_end(params: dict[str, Any], platform: str) -> tuple[str, str]:
 
 def describe_launch(found: Found, platform: str) -> Launch:
     backend, reason = _back_end(found.params, platform)
-    kernel, mapping, name = found.params["jaxpr"], found.params["grid_mapping"], kernel_name(found.params)
+    kernel, mapping, name = found.params["jaxpr"], found.params["grid_mapping"], Kernel(found.params).name
     operands = iter(found.operands)
     sizes = [size if isinstance(size, int) else next(operands) for size in mapping.grid]
     if any(size is None for size in sizes):

@@ -16,8 +16,8 @@ import jax
 import numpy as np
 from jax.extend.core import Literal
 
-from zoo.backends.kernel import equations
-from zoo.tools.tracing import CALLS, flops_of, inner_jaxprs, kernel_name, opened
+from zoo.backends.kernel import Kernel, equations
+from zoo.tools.tracing import CALLS, flops_of, inner_jaxprs, opened
 
 _VIEWS = {
     *("broadcast_in_dim", "iota", "reshape", "squeeze", "stop_gradient", "transpose"),
@@ -195,7 +195,7 @@ def _name(equation: Any, callee: str) -> str:
         name = equation.params.get("name") or opened(inner_jaxprs(equation)[0]).debug_info.func_name
         if _defined_in(equation) == _OPERATOR:
             return (callee or name[1:]) if name.startswith("_") else name
-    kernels = ", ".join(dict.fromkeys(map(kernel_name, _kernels(equation))))
+    kernels = ", ".join(dict.fromkeys(Kernel(params).name for params in _kernels(equation)))
     if name == "shard_map":
         return f"shard_map with {kernels}" if kernels else name
     return kernels or callee or name.lstrip("_")

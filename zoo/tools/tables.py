@@ -3,12 +3,21 @@
 import html
 import io
 import re
+import sys
 from collections.abc import Sequence
 
 import rich.box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+
+_IN_ASCII = {"─": "-", "×": "x", "µ": "u", "✓": "+", "…": "~", "²": "^2", "³": "^3", "√": "sqrt "}
+
+
+def printable(text: str) -> str:
+    """The text in characters that standard output can encode. Redirected on Windows, it has only 256."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    return "".join(c if c.encode(encoding, "ignore") else _IN_ASCII.get(c, "?") for c in text)
 
 
 def rich_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> Table:
@@ -17,7 +26,7 @@ def rich_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> Table:
     for column in table.columns:
         column.overflow = "fold"
     for row in rows:
-        table.add_row(*map(Text, row))
+        table.add_row(*(Text(printable(cell)) for cell in row))
     return table
 
 
@@ -37,7 +46,7 @@ class Tabular:
         Console(file=text, width=160, force_jupyter=False, color_system=None).print(
             rich_table(*self._table())
         )
-        return "\n".join([*(line.rstrip() for line in text.getvalue().splitlines()), *self._notes()])
+        return printable("\n".join([*map(str.rstrip, text.getvalue().splitlines()), *self._notes()]))
 
     def _repr_html_(self) -> str:
         def line(tag: str, cells: Sequence[str]) -> str:

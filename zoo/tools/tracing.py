@@ -59,11 +59,6 @@ def inner_jaxprs(equation: Any) -> list[Any]:
     return [p for p in params if hasattr(p, "eqns")] or list(jaxprs_in_params(equation.params))
 
 
-def kernel_name(params: dict[str, Any]) -> str:
-    """From the parameters of a `pallas_call` equation."""
-    return params["name"] or params["jaxpr"].debug_info.func_name
-
-
 def _is_float(atom: Any) -> bool:
     return jnp.issubdtype(atom.aval.dtype, jnp.floating)
 
