@@ -32,7 +32,31 @@ _NOT_BUILT: dict[str, list[Any]] = {
     "tool_choice": ["none", "auto"],
     "tool_calls": [[]],
     "annotations": [[]],
+    "functions": [[]],
+    "function_call": ["none", "auto"],
+    "refusal": [""],
     "store": [False],
+    "modalities": [["text"], []],
+    "reasoning_effort": ["none"],
+    "verbosity": ["medium"],
+    "include_obfuscation": [False],
+    # From other servers, such as vLLM's and llama.cpp's.
+    "min_p": [0, 0.0],
+    "repetition_penalty": [1, 1.0],
+    "top_k": [-1, 0],  # other values are built
+}
+# Labels for the caller's records, and hints about speed or price. No value of theirs changes an answer.
+_UNUSED = {
+    "metadata",
+    "parallel_tool_calls",  # there are no tools
+    "prediction",
+    "prompt_cache_breakpoint",
+    "prompt_cache_key",
+    "prompt_cache_options",
+    "prompt_cache_retention",
+    "safety_identifier",
+    "service_tier",
+    "user",
 }
 
 
@@ -54,7 +78,9 @@ class _Fields(pydantic.BaseModel):
         def asks(name: str, value: Any) -> bool:  # the type counts: logprobs=0 is not logprobs=False
             return all((type(value), value) != (type(x), x) for x in [None, *_NOT_BUILT.get(name, [])])
 
-        return {k: v for k, v in fields.items() if asks(k, v)} if isinstance(fields, dict) else fields
+        if not isinstance(fields, dict):
+            return fields
+        return {name: value for name, value in fields.items() if name not in _UNUSED and asks(name, value)}
 
 
 class _StreamOptions(_Fields):
@@ -69,6 +95,7 @@ class _TextPart(_Fields):
 class _Message(_Fields):
     role: Literal["system", "developer", "user", "assistant"]
     content: list[_TextPart]
+    name: str | None = None  # of the speaker, which the chat template is not given
 
     @pydantic.field_validator("content", mode="before")
     @classmethod
@@ -93,7 +120,6 @@ class Body(_Fields):
     ignore_eos: bool = False
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
-    user: str | None = None  # a label for the caller's own records
 
     @pydantic.field_validator("stop", mode="before")
     @classmethod

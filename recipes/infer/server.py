@@ -5,11 +5,12 @@ import contextlib
 import json
 import logging
 import time
-from collections.abc import AsyncIterator, Coroutine, Sequence
+from collections.abc import AsyncIterator, Collection, Coroutine, Sequence
 from typing import Any
 
 import prometheus_client
-from fastapi import FastAPI, Request, Response
+from fastapi import Depends, FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
@@ -17,9 +18,11 @@ from starlette.requests import ClientDisconnect
 from recipes.infer.engine import Engine, Generation
 from recipes.infer.intake import Intake, TooLong
 from recipes.infer.metrics import Metrics
+from recipes.infer.origins import is_allowed
 from recipes.infer.protocol import Answer, Body, ChatBody, Json, Refusal, TextBody, parse
 
 MAX_BODY_BYTES = 2**20
+UPLOAD_SECONDS = 30
 
 
 class Service:
@@ -31,6 +34,24 @@ class Service:
         self._stepped = asyncio.Event()
         self._driver: asyncio.Task | None = None
         self._tasks: set[asyncio.Task] = set()  # the loop itself keeps no task alive
+        self._uploads: set[asyncio.Timeout] = set()
+
+    async def receive(self, request: Request) -> bytes:
+        """The request's body, if it comes in time."""
+        try:
+            async with asyncio.timeout(UPLOAD_SECONDS) as deadline:
+                self._uploads.add(deadline)
+                return await _read_body(request)
+        except TimeoutError:
+            raise Refusal(408, "The body did not arrive in time. Send the request again.") from None
+        finally:
+            self._uploads.discard(deadline)
+
+    def hurry_uploads(self) -> None:
+        """The server is closing, so a body that is still on its way gets one more second."""
+        for deadline in self._uploads:
+            if not deadline.expired():
+                deadline.reschedule(asyncio.get_running_loop().time() + 1)
 
     def require_room(self, count: int) -> None:
         if count > self.max_queue:
@@ -95,8 +116,25 @@ class Service:
             self._stepped = asyncio.Event()
 
 
-def create_app(name: str, engine: Engine, intake: Intake, max_queue: int) -> FastAPI:
-    app, service = FastAPI(openapi_url=None), Service(engine, max_queue)
+def create_app(
+    name: str, engine: Engine, intake: Intake, max_queue: int, origins: Collection[str] = ()
+) -> FastAPI:
+    """The routes. `origins` are the sites, besides this machine's, whose pages may use them."""
+
+    async def require_origin(request: Request) -> None:
+        origin = request.headers.get("origin")
+        if origin is not None and not is_allowed(origin, origins, request.scope["server"][0]):
+            message = (
+                f"Pages from {origin!r} may not use this server. To let them, start it with --allow-origin."
+            )
+            raise Refusal(403, message, code="origin_not_allowed")
+
+    app = FastAPI(openapi_url=None, dependencies=[Depends(require_origin)])
+    service = app.state.service = Service(engine, max_queue)
+    if origins:  # without these headers, a browser keeps the answer from the page
+        app.add_middleware(
+            CORSMiddleware, allow_origins=list(origins), allow_methods=["GET", "POST"], allow_headers=["*"]
+        )
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "pallas-zoo"}
 
     def require_model(asked: str | None) -> None:
@@ -106,7 +144,7 @@ def create_app(name: str, engine: Engine, intake: Intake, max_queue: int) -> Fas
             )
 
     async def answer(kind: type[Body], request: Request) -> Response:
-        body = parse(kind, await _read_body(request))
+        body = parse(kind, await service.receive(request))
         require_model(body.model)
         service.require_room(body.size)  # before the work of tokenizing
         try:
@@ -181,7 +219,7 @@ async def _events(service: Service, writer: Answer, with_usage: bool) -> AsyncIt
     is_first = True
     try:
         async for index, text, reason in service.progress(writer.jobs):
-            yield event(writer.chunk(index, text, reason, is_first))
+            yield event(writer.chunk(index, text, reason, is_first) | ({"usage": None} if with_usage else {}))
             is_first = False
         if with_usage:
             yield event(writer.usage())

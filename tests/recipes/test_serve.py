@@ -12,12 +12,15 @@ import time
 import openai
 import pytest
 import uvicorn
+from openai.types.chat.completion_create_params import CompletionCreateParamsBase as ChatCreateParams
+from openai.types.completion_create_params import CompletionCreateParamsBase
 from prometheus_client.parser import text_string_to_metric_families
 from typer.testing import CliRunner
 
-from recipes.infer import LLM
+from recipes.infer import LLM, protocol
 from recipes.infer.__main__ import app
 from recipes.infer.commands.loading import load_engine
+from recipes.infer.origins import check_origin, is_allowed
 from recipes.infer.server import MAX_BODY_BYTES, create_app
 
 # The client calls /v1/completions deprecated.
@@ -34,21 +37,21 @@ class Server:
         self.engine, intake = load_engine(str(folder), "float32", None, None, 256)
         self.port, self.steps, step = port, threading.Semaphore(0), self.engine.step
         self.engine.step = lambda: self.steps.acquire(timeout=120) and step()
-        self.app = create_app("tiny", self.engine, intake, max_queue=16)
+        self.app = create_app("tiny", self.engine, intake, max_queue=16, origins=["https://friend.example"])
         url, direct = f"http://127.0.0.1:{port}/v1", openai.DefaultHttpxClient(trust_env=False)
         self.client = openai.OpenAI(base_url=url, api_key="none", max_retries=0, http_client=direct)
 
     def run_freely(self):
         self.steps.release(100_000)
 
-    def send(self, path, body=None):
+    def send(self, path, body=None, **headers):
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
         body = json.dumps(body) if isinstance(body, dict) else body
-        connection.request("GET" if body is None else "POST", path, body)
+        connection.request("GET" if body is None else "POST", path, body, headers)
         return connection
 
-    def fetch(self, path, body=None):
-        with contextlib.closing(self.send(path, body)) as connection:
+    def fetch(self, path, body=None, **headers):
+        with contextlib.closing(self.send(path, body, **headers)) as connection:
             response = connection.getresponse()
             return response.status, response.read().decode()
 
@@ -202,6 +205,9 @@ def test_bad_requests_name_their_cause(server):
         (chat, {"messages": [{"role": "tool", "content": "a"}]}, 400, r"messages\.0\.role"),
         (chat, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "type.*'text'"),
         (chat, {"messages": HELLO, "tools": [{}]}, 400, "tools is not supported"),
+        (chat, {"messages": HELLO, "modalities": ["text", "audio"]}, 400, "modalities is not supported"),
+        (chat, {"messages": HELLO, "reasoning_effort": "high"}, 400, "reasoning_effort is not supported"),
+        (chat, {"messages": HELLO, "top_k": -2}, 400, "top_k"),
         (chat, None, 405, "POST /v1/completions"),
         ("/v1/embeddings", {}, 404, "no POST /v1/embeddings"),
     ]:
@@ -209,6 +215,87 @@ def test_bad_requests_name_their_cause(server):
         assert got == status, reply
         assert re.search(cause, json.loads(reply)["error"]["message"])
     assert server.engine.is_idle
+
+
+def test_fields_that_ask_for_nothing_change_nothing(server):
+    server.run_freely()
+    options = {"model": "tiny", "max_tokens": 8, "seed": 1}
+    plain = server.client.chat.completions.create(messages=HELLO, **options)
+    part = {"type": "text", "text": "Hello", "prompt_cache_breakpoint": {"mode": "explicit"}}
+    reply = server.client.chat.completions.create(
+        messages=[{"role": "user", "content": [part], "name": "ada"}],
+        metadata={"run": "7"},
+        parallel_tool_calls=False,
+        service_tier="auto",
+        modalities=["text"],
+        functions=[],
+        function_call="none",
+        safety_identifier="a",
+        prompt_cache_key="b",
+        prompt_cache_retention="in_memory",
+        prompt_cache_options={"mode": "implicit"},
+        prediction={"type": "content", "content": "Hi"},
+        reasoning_effort="none",
+        verbosity="medium",
+        stream_options={"include_obfuscation": False},
+        extra_body={"top_k": -1, "min_p": 0.0, "repetition_penalty": 1},
+        **options,
+    )
+    assert reply.choices == plain.choices
+    again = [*HELLO, plain.choices[0].message.model_dump(), *HELLO]
+    assert server.client.chat.completions.create(messages=again, **options).choices
+
+
+def test_every_field_of_the_client_is_taken_or_known_to_ask_for_something():
+    theirs = {*CompletionCreateParamsBase.__annotations__, *ChatCreateParams.__annotations__}
+    ours = {*protocol.TextBody.model_fields, *protocol.ChatBody.model_fields}
+    assert theirs - ours - {*protocol._NOT_BUILT, *protocol._UNUSED} == {
+        "audio",
+        "moderation",
+        "web_search_options",
+    }
+
+
+@pytest.mark.parametrize("path", ["/v1/completions", "/v1/chat/completions"])
+@pytest.mark.parametrize("include_usage", [True, False])
+def test_usage_is_null_until_the_last_chunk(server, path, include_usage):
+    server.run_freely()
+    body = {"max_tokens": 3, "stream": True, "stream_options": {"include_usage": include_usage}}
+    events = server.fetch(path, body | ({"messages": HELLO} if "chat" in path else {"prompt": "a"}))[1]
+    chunks = [json.loads(chunk) for chunk in re.findall(r"data: ({.*})", events)]
+    if include_usage:
+        assert chunks.pop()["usage"]["total_tokens"] > 1
+    assert {chunk.get("usage", "absent") for chunk in chunks} == {None if include_usage else "absent"}
+
+
+def test_pages_of_other_sites_are_refused(server):
+    """Only the header names these sites. Every request goes to the test's own server."""
+    server.run_freely()
+    body, plain = {"prompt": "a", "max_tokens": 1}, {"Content-Type": "text/plain"}
+    for origin in [
+        "http://page.example",
+        "null",
+        "http://localhost.example",
+        "http://friend.example",
+        "http://[",
+    ]:
+        status, reply = server.fetch("/v1/completions", body, Origin=origin, **plain)
+        assert status == 403 and "--allow-origin" in json.loads(reply)["error"]["message"]
+        assert server.fetch("/metrics", Origin=origin)[0] == 403
+    assert server.metric("zoo_prompt_tokens_total") == 0
+    for origin in ["http://localhost:3000", "http://app.localhost", "http://127.0.0.1:1", "http://[::1]:8"]:
+        assert server.fetch("/v1/completions", body, Origin=origin, **plain)[0] == 200
+    with contextlib.closing(server.send("/v1/completions", body, Origin="https://friend.example")) as sent:
+        reply = sent.getresponse()
+        assert (reply.status, reply.headers["Access-Control-Allow-Origin"]) == (200, "https://friend.example")
+
+
+def test_a_site_to_allow_is_written_as_browsers_do():
+    assert check_origin("HTTPS://Friend.example:443/") == "https://friend.example"
+    assert is_allowed("null", [check_origin("*")], "127.0.0.1")
+    for text in ("friend.example", "https://friend.example/chat", ""):
+        result = CliRunner().invoke(app, ["serve", "--model=.", f"--allow-origin={text}"])
+        assert result.exit_code == 1 and "--allow-origin must be" in result.stderr
 
 
 def test_the_server_outlives_a_failed_step(server, monkeypatch):

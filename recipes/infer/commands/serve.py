@@ -10,6 +10,7 @@ import typer
 from recipes.cli import Command
 from recipes.infer.commands import options
 from recipes.infer.commands.loading import load_engine
+from recipes.infer.origins import check_origin
 
 app = typer.Typer()
 
@@ -24,12 +25,16 @@ def serve(
     quantize: options.Quantize = None,
     quantize_cache: options.QuantizeCache = None,
     cache_tokens: options.CacheTokens = None,
+    allow_origin: Annotated[
+        list[str] | None,
+        typer.Option(help="Let pages from this site use it, as in https://example.org. May be repeated."),
+    ] = None,
 ) -> None:
     """Answer OpenAI's completions and chat API over HTTP."""
+    origins = list(map(check_origin, allow_origin or []))
     with _listen(host, port) as listener:  # before the wait for the model
-        import uvicorn
-
         from recipes.infer.server import create_app
+        from recipes.infer.shutdown import Server
 
         engine, intake = load_engine(model, dtype, quantize, quantize_cache, cache_tokens)
         address, port = listener.getsockname()[:2]
@@ -37,7 +42,7 @@ def serve(
             print("The server asks for no key: anyone who can reach it can use it.", file=sys.stderr)
         address = f"[{address}]" if ":" in address else address
         print(f"Serving {model} at http://{address}:{port}/v1", file=sys.stderr, flush=True)
-        uvicorn.Server(uvicorn.Config(create_app(model, engine, intake, max_queue))).run([listener])
+        Server(create_app(model, engine, intake, max_queue, origins)).run([listener])
 
 
 def _listen(host: str, port: int) -> socket.socket:
