@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 MAX_PIXELS = 120_000_000
 # Pillow knows more formats, but hands some of them to other programs, such as EPS to Ghostscript.
@@ -57,10 +57,8 @@ def _decoding(path: Path) -> Iterator[None]:
 def to_eight_bits(image: Image.Image) -> Image.Image:
     """Any of Pillow's modes as L or RGB, or as LA or RGBA if some pixel is transparent."""
     if image.mode[0] in "IF":  # Pillow's own conversion would turn everything above 255 white
-        values = np.asarray(image)
-        if image.mode == "F" or values.min() < 0 or values.max() > 65535:
-            raise ValueError("Its pixels have no fixed range. Save it with 8 or 16 bits a channel.")
-        return Image.fromarray((values >> 8).astype(np.uint8))
+        spare = _bits(image) - 8
+        return Image.fromarray((np.asarray(image) >> spare).astype(np.uint8))
     mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
     result = image.convert(f"{mode}A" if image.has_transparency_data else mode)
     if result.mode != mode and result.getchannel("A").getextrema() == (255, 255):
@@ -69,6 +67,20 @@ def to_eight_bits(image: Image.Image) -> Image.Image:
     profile = image.info.get("icc_profile") if image.mode not in ("CMYK", "LAB") else None
     result.info = {"icc_profile": profile} if profile else {}
     return result
+
+
+def _bits(image: Image.Image) -> int:
+    """How many bits of each pixel are in use, in an image that has room for more than 8."""
+    if image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM"):
+        return 12 if getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample) == (12,) else 16
+    # Nothing says what white is in 32 bits. Programs put pictures of 8 or 16 bits there without scaling them.
+    values = np.asarray(image)
+    if image.mode == "I" and values.min() >= 0:
+        if values.max() < 2**8:
+            return 8
+        if 2**12 <= values.max() < 2**16:  # below that, it would come out nearly black
+            return 16
+    raise ValueError("Its pixels have no fixed range. Save it with 8 or 16 bits a channel.")
 
 
 def on_white(image: Image.Image) -> Image.Image:

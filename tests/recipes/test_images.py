@@ -122,3 +122,28 @@ def test_a_format_must_hold_the_image(tmp_path):
         check_format(tmp_path / "a.jpg", "LA", (1, 1))
     with pytest.raises(ValueError, match="at most 16,383 pixels a side"):
         check_format(tmp_path / "a.webp", "RGB", (1, 16_384))
+
+
+@pytest.mark.parametrize("white", [255, 65535])
+def test_32_bit_integers_hold_a_picture_of_8_or_16_bits(tmp_path, white):
+    grey = np.arange(256, dtype=np.int32).reshape(16, 16)
+    np.testing.assert_array_equal(saved(tmp_path, Image.fromarray(grey * (white // 255)), "a.tif"), grey)
+
+
+@pytest.mark.parametrize("extreme", [-1, 256, 4095, 65536])
+def test_32_bit_integers_of_another_range_are_refused(tmp_path, extreme):
+    with pytest.raises(ValueError, match="no fixed range"):
+        saved(tmp_path, Image.fromarray(np.array([[0, extreme]], np.int32)), "a.tif")
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.tif", "a.pgm"])
+def test_a_dark_picture_of_16_bits_stays_dark(tmp_path, name):
+    assert np.asarray(saved(tmp_path, Image.fromarray(np.array([[0, 255]], np.uint16)), name)).max() == 0
+
+
+def test_a_tiff_of_12_bits(tmp_path):
+    tags = {256: 2, 257: 1, 258: 12, 259: 1, 262: 1, 273: 8, 278: 1, 279: 3}  # 2 × 1 grey pixels, at byte 8
+    entries = b"".join(struct.pack("<HHII", tag, 3, 1, value) for tag, value in tags.items())
+    header, pixels = b"II*\0" + struct.pack("<I", 12), bytes.fromhex("800fff00")
+    (tmp_path / "a.tif").write_bytes(header + pixels + struct.pack("<H", len(tags)) + entries + bytes(4))
+    assert np.asarray(read_image(tmp_path / "a.tif")).tolist() == [[128, 255]]
