@@ -14,6 +14,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
 
 from recipes.models.checkpoint import Checkpoint
+from recipes.models.tokenizer import special_tokens
+from recipes.text_files import read_text
 
 Messages = Sequence[Mapping[str, str]]
 ROLES = ("system", "user", "assistant")
@@ -22,11 +24,11 @@ TEMPLATE, SETTINGS = "chat_template.jinja", "tokenizer_config.json"
 
 class ChatTemplate:
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
-        settings = checkpoint.settings(SETTINGS) if checkpoint.has(SETTINGS) else {}
+        settings = checkpoint.tokenizer_settings()
         source = settings.get("chat_template")
         # The file wins, but the Hub is asked for it only when there is no other template.
         if (checkpoint.folder / TEMPLATE).is_file() or (not source and checkpoint.has(TEMPLATE)):
-            source = checkpoint.path(TEMPLATE).read_text("utf-8-sig")
+            source = read_text(checkpoint.path(TEMPLATE))
         elif isinstance(source, list):  # several, each with a name
             source = {each.get("name"): each.get("template") for each in source}.get("default")
         if not source:
@@ -40,11 +42,7 @@ class ChatTemplate:
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
         sandbox.filters["tojson"] = lambda x, **options: json.dumps(x, **{"ensure_ascii": False} | options)
-        names: dict[str, Any] = {
-            name: token.get("content") if isinstance(token, dict) else token
-            for name, token in settings.items()
-            if name.endswith("_token") and token
-        }
+        names: dict[str, Any] = {**special_tokens(settings)}
         names |= {"raise_exception": _refuse, "strftime_now": lambda f: datetime.datetime.now().strftime(f)}
         try:
             self._template = sandbox.from_string(source, names | {"tools": None, "documents": None})

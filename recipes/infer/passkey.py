@@ -7,8 +7,9 @@ from collections.abc import Iterator, Sequence
 
 from recipes.infer.engine import Engine, Generation
 from recipes.infer.model import Model
-from recipes.infer.reader import encode, start_token
+from recipes.infer.reader import encode
 from recipes.infer.sampling import Sampling
+from recipes.models.tokenizer import start_tokens
 
 OPENING = "A pass key is hidden in the text below. Remember it, because you will be asked for it.\n\n"
 FILLER = " The river runs to the sea. The hills are quiet. The road goes on. Another day goes by."
@@ -36,7 +37,7 @@ def hide(model: Model, length: int, depth: float, seed: int) -> Trial:
     if length > (context := model.config.max_position_embeddings):
         raise ValueError(f"Asked for {length} tokens, but the model's context holds {context}.")
     key = random.Random(f"{seed} {length} {depth}").randrange(10_000, 100_000)
-    opening = start_token(model) + encode(model, OPENING)
+    opening = start_tokens(model.tokenizer) + encode(model, OPENING)
     filler, secret, question = (encode(model, text) for text in (FILLER, SECRET.format(key=key), QUESTION))
     if not filler:
         raise ValueError("The model's tokenizer finds no token in English text.")

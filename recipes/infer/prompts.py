@@ -6,16 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from recipes.infer.text import check_prompt
+from recipes.text_files import read_text
 
 
 def read_prompts(path: Path) -> dict[int, dict[str, Any]]:
     """Each record by its line number. A record has a "prompt", and in JSONL may have other fields too."""
-    data = path.read_bytes()
-    try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text, at byte {error.start}. Save it as UTF-8.") from None
-    lines = {n: line.rstrip() for n, line in enumerate(re.split(r"\r\n?|\n", text), 1) if line.strip()}
+    lines = {n: line.rstrip() for n, line in enumerate(read_text(path).split("\n"), 1) if line.strip()}
     if not lines:
         raise ValueError(f"{path} holds no prompt.")
     is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json") or all(map(_is_object, lines.values()))

@@ -15,6 +15,7 @@ from recipes.infer.model import Model
 from recipes.infer.paged_model import CHUNK, PAGE_SIZE, PagedModel, pool_dtype
 from recipes.infer.sampling import Sampling
 from recipes.infer.scheduler import Piece, Request
+from recipes.models.tokenizer import start_tokens
 
 BLOCK = 2**16  # characters that are read from a file at a time
 
@@ -42,7 +43,7 @@ class Reader:
             yield from self.paged.read([Piece(self.cached, start, len(self.cached.tokens))])
 
     def make_room(self) -> None:
-        del self.cached.tokens[len(start_token(self.model)) :]
+        del self.cached.tokens[len(start_tokens(self.model.tokenizer)) :]
 
     def prefill(self, prompt: Iterable[int]) -> np.ndarray:
         """Read a prompt. Gives the logits for the token after it."""
@@ -73,11 +74,6 @@ class Reader:
             logits = self.prefill([token])
 
 
-def start_token(model: Model) -> list[int]:
-    """The special token that the tokenizer puts before every text, if it has one."""
-    return model.tokenizer.encode("").ids[:1]
-
-
 def encode(model: Model, text: str) -> list[int]:
     """The tokens of part of a text."""
     try:
@@ -102,7 +98,7 @@ def blocks_of(file: TextIO) -> Iterator[str]:
 
 def tokens_of(model: Model, file: TextIO) -> Iterator[int]:
     """The tokens of a text, which is read as they are needed."""
-    yield from start_token(model)
+    yield from start_tokens(model.tokenizer)
     text = ""
     for block in blocks_of(file):
         text += block

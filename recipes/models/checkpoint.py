@@ -3,6 +3,8 @@
     config.json                     the architecture and its sizes
     generation_config.json          optional: the tokens that end a text
     tokenizer.json                  text to token ids and back
+    tokenizer_config.json           optional: the special tokens, and the rule for leading spaces
+    special_tokens_map.json         optional: where older models name the special tokens
     model.safetensors               the weights, or
     model.safetensors.index.json    which of several shards holds each weight
 
@@ -11,6 +13,7 @@ Only JSON and safetensors are read. Other weight formats are pickles, which can 
 
 import contextlib
 import json
+import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,16 +24,24 @@ import jax.numpy as jnp
 from jax import Array
 
 from recipes.extra import missing_extra
+from recipes.text_files import read_text
 
 try:
     import huggingface_hub as hub
     import safetensors
     from huggingface_hub import errors
     from tokenizers import Tokenizer
+
+    from recipes.models.tokenizer import apply_settings, merged_settings
 except ModuleNotFoundError as missing:
     raise missing_extra(missing) from None
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+_ADVICE = "Check the name and your connection, or give a folder that holds the model."
+
+
+class _Unreachable(OSError):
+    """The Hub cannot be asked: there is no connection, or HF_HUB_OFFLINE is set."""
 
 
 class Checkpoint:
@@ -40,6 +51,7 @@ class Checkpoint:
         self.name = os.fspath(name_or_folder)
         self.folder = Path(self.name).expanduser()
         self.revision = None
+        self._unreachable = False
         if not (self.name and self.folder.is_dir()):
             if self.folder.is_file():
                 raise ValueError(f"{self.name} is a file. Give the folder that holds config.json.")
@@ -52,14 +64,28 @@ class Checkpoint:
             self.folder, self.revision = config.parent, config.parent.name
 
     def has(self, file: str) -> bool:
+        """Whether the model has an optional file. If the Hub cannot be asked, only cached files count."""
+        if self._unreachable:
+            return (self.folder / file).is_file()
+        try:
+            return self._fetch(file)
+        except _Unreachable:
+            self._unreachable = True
+            if not hub.constants.HF_HUB_OFFLINE:
+                logging.getLogger(__name__).warning(
+                    "Cannot reach Hugging Face, so only cached files are used."
+                )
+            return False
+
+    def path(self, file: str) -> Path:
+        if not self._fetch(file):
+            raise FileNotFoundError(f"The model {self.name} lacks the file {file}.")
+        return self.folder / file
+
+    def _fetch(self, file: str) -> bool:
         if (self.folder / file).is_file():
             return True
         return self.revision is not None and _download(self.name, file, self.revision) is not None
-
-    def path(self, file: str) -> Path:
-        if not self.has(file):
-            raise FileNotFoundError(f"The model {self.name} lacks the file {file}.")
-        return self.folder / file
 
     def settings(self, file: str) -> dict[str, Any]:
         path = self.path(file)
@@ -69,10 +95,23 @@ class Checkpoint:
                 raise ValueError("it must hold a JSON object")
         return settings
 
+    def optional_settings(self, file: str) -> dict[str, Any]:
+        return self.settings(file) if self.has(file) else {}
+
+    def tokenizer_settings(self) -> dict[str, Any]:
+        files = "tokenizer_config.json", "special_tokens_map.json"
+        return merged_settings(*map(self.optional_settings, files))
+
     def tokenizer(self) -> Tokenizer:
+        tokenizer, config = self.stored_tokenizer(), self.optional_settings("config.json")
+        apply_settings(tokenizer, self.tokenizer_settings(), config.get("model_type"))
+        return tokenizer
+
+    def stored_tokenizer(self) -> Tokenizer:
+        """What tokenizer.json alone describes."""
         path = self.path("tokenizer.json")
         with _reading(path):
-            tokenizer = Tokenizer.from_str(path.read_text("utf-8-sig"))
+            tokenizer = Tokenizer.from_str(read_text(path))
         # These two are often saved along from training, and would silently change a prompt.
         tokenizer.no_truncation()
         tokenizer.no_padding()
@@ -93,11 +132,22 @@ class Checkpoint:
 
     def weight_files(self) -> dict[str, Path]:
         """The file that holds each tensor. Where there is an index, files that it leaves out are not read."""
-        if not (self.folder / INDEX).is_file() and self.has(WEIGHTS):
-            path = self.path(WEIGHTS)
-            with _reading(path), safetensors.safe_open(path, "numpy") as file:
-                return dict.fromkeys(file.keys(), path)
+        if (self.folder / INDEX).is_file() or not self.has(WEIGHTS):
+            shards = self._shards()
+            # Saving a model whole removes its earlier shards, but leaves their index.
+            is_stale = not all((self.folder / shard).is_file() for shard in shards.values())
+            if not (is_stale and (self.folder / WEIGHTS).is_file()):
+                return {tensor: self.path(shard) for tensor, shard in shards.items()}
+        path = self.path(WEIGHTS)
+        with _reading(path), safetensors.safe_open(path, "numpy") as file:
+            return dict.fromkeys(file.keys(), path)
+
+    def _shards(self) -> dict[str, str]:
         if not self.has(INDEX):
+            if self._unreachable:
+                raise _Unreachable(
+                    f"The weights of {self.name} are not cached, and cannot be downloaded. {_ADVICE}"
+                )
             raise FileNotFoundError(
                 f"The model {self.name} has neither {WEIGHTS} nor {INDEX}. Pickles such as pytorch_model.bin "
                 "are never loaded: convert them to safetensors."
@@ -105,7 +155,7 @@ class Checkpoint:
         shards = self.settings(INDEX).get("weight_map")
         if not isinstance(shards, dict) or any(Path(str(shard)).name != shard for shard in shards.values()):
             raise ValueError(f"weight_map in {INDEX} must give each tensor the name of a file beside it.")
-        return {tensor: self.path(shard) for tensor, shard in shards.items()}
+        return shards
 
 
 def read_tensor(files: dict[str, Path], name: str, shape: tuple[int, ...], dtype: Any) -> Array:
@@ -148,7 +198,5 @@ def _download(model: str, file: str, revision: str | None) -> Path | None:
         if getattr(response, "status_code", None) == 404:  # a mirror's answer, without the Hub's own headers
             return None
         cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
-        raise OSError(
-            f"Cannot download {file} of {model} from Hugging Face: {cause}. "
-            "Check the name and your connection, or give a folder that holds the model."
-        ) from error
+        kind = _Unreachable if isinstance(error, errors.LocalEntryNotFoundError) else OSError
+        raise kind(f"Cannot download {file} of {model} from Hugging Face: {cause}. {_ADVICE}") from error

@@ -11,6 +11,7 @@ lines of a step are on disk before its checkpoint is.
 """
 
 import contextlib
+import itertools
 import json
 import os
 import re
@@ -20,7 +21,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-FORMAT, VERSION = "pallas-zoo run", 1  # the version covers everything in the folder
+# The version covers everything in the folder, and how the data becomes tokens. A resumed run keeps its own.
+#   1   Another model's tokenizer is its tokenizer.json alone, and packed documents get no start token.
+#   2   The tokenizer is the one that inference uses, with its start token.
+FORMAT, VERSION = "pallas-zoo run", 2
 MODEL_FILES = (
     "chat_template.jinja",
     "config.json",
@@ -31,7 +35,7 @@ MODEL_FILES = (
 )
 CHECKPOINTS_KEPT = 2
 _DRAFT = ".run-draft-"
-_CHECKPOINT = re.compile(r"[0-9]+(?P<unfinished>\.orbax-checkpoint-tmp.*)?")
+_CHECKPOINT = re.compile(r"[0-9]+(?P<unfinished>\.(draft|orbax-checkpoint-tmp).*)?")
 
 Row = dict[str, float]
 
@@ -59,17 +63,19 @@ class RunFolder:
             saved = None
         if not isinstance(saved, dict) or saved.get("format") != FORMAT:
             raise ValueError(f"{taken[0]} is in the way, and is not from a readable run. Give another --out.")
-        if saved.get("version") != VERSION:
+        if saved.get("version") not in range(1, VERSION + 1):
             raise ValueError(
                 f"{self.settings} has version {saved.get('version')!r}, but this pallas-zoo reads only "
-                f"version {VERSION}. Upgrade it, or give another --out."
+                f"up to version {VERSION}. Upgrade it, or give another --out."
             )
         if not all(isinstance(saved.get(name), dict) for name in ("settings", "inputs")):
             raise ValueError(f"{self.settings} is damaged: it lacks its settings or its inputs.")
         return saved
 
-    def write_settings(self, recipe: str, settings: dict[str, Any], inputs: dict[str, str]) -> None:
-        saved = {"format": FORMAT, "version": VERSION, "recipe": recipe, "settings": settings}
+    def write_settings(
+        self, version: int, recipe: str, settings: dict[str, Any], inputs: dict[str, str]
+    ) -> None:
+        saved = {"format": FORMAT, "version": version, "recipe": recipe, "settings": settings}
         with self.drafts(self.path) as drafts:
             text = json.dumps(saved | {"inputs": inputs}, indent=2)
             (drafts / self.settings.name).write_text(text + "\n", encoding="utf-8")
@@ -89,14 +95,28 @@ class RunFolder:
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints.absolute() / str(step)
 
+    def draft_checkpoint(self, step: int) -> Path:
+        """Its name while it is being written or removed."""
+        return self.checkpoint(step).with_suffix(".draft")
+
+    def has_model(self) -> bool:
+        return any((self.model / name).exists() for name in MODEL_FILES)
+
+    def has_lost_its_checkpoints(self) -> bool:
+        """Whether there is none, although the run went on past its first."""
+        if self.saved_steps():
+            return False
+        rows = [row for row, _ in self._rows()]
+        # A checkpoint follows each held-out loss, and the plot follows that. A kill may come between them.
+        return self.has_model() or any("val_loss" in x for x in (rows if self.plot.exists() else rows[:-1]))
+
     def tidy(self, keep: int = CHECKPOINTS_KEPT) -> None:
         """Remove all but the newest checkpoints, and whatever a killed process left half written."""
         unfinished = [path for path, finished in self._checkpoints() if not finished]
         for path in [*unfinished, *self.path.glob(f"{_DRAFT}*")]:
             shutil.rmtree(path)
         for step in reversed(self.saved_steps()[::-1][keep:]):
-            # Renamed first, so that no checkpoint is ever seen half removed.
-            shutil.rmtree(self.checkpoint(step).rename(self.checkpoints / f"{step}.orbax-checkpoint-tmp"))
+            shutil.rmtree(self.checkpoint(step).rename(self.draft_checkpoint(step)))
 
     def clear(self) -> None:
         """Remove the results of an earlier run."""
@@ -108,18 +128,22 @@ class RunFolder:
 
     def rewind_metrics(self, step: int) -> list[Row]:
         """Cut off the lines after a step, which are about to be written again, and give the rest."""
-        rows, size = [], 0
-        with self.metrics.open("a+b") as file:
-            file.seek(0)
-            for line in file:
-                with contextlib.suppress(ValueError):  # a line that a kill tore
-                    row = json.loads(line)
-                    if row["step"] > step:
-                        break
-                    rows.append(row)
-                    size = file.tell()
-            file.truncate(size)
-        return rows
+        kept = list(itertools.takewhile(lambda found: found[0]["step"] <= step, self._rows()))
+        with self.metrics.open("ab") as file:
+            file.truncate(kept[-1][1] if kept else 0)
+        return [row for row, _ in kept]
+
+    def _rows(self) -> Iterator[tuple[Row, int]]:
+        """Each readable line of the metrics, and where in the file it ends."""
+        end = 0
+        for line in self.metrics.read_bytes().splitlines(keepends=True) if self.metrics.exists() else []:
+            end += len(line)
+            try:
+                row = json.loads(line)
+            except ValueError:  # torn by a kill or a full disk
+                continue
+            if isinstance(row, dict) and isinstance(row.get("step"), int):
+                yield row, end
 
     def _checkpoints(self) -> list[tuple[Path, bool]]:
         matches = ((path, _CHECKPOINT.fullmatch(path.name)) for path in self.checkpoints.glob("*"))

@@ -1,9 +1,15 @@
-"""The devices that a run may use: virtual ones on a CPU, and those of other hosts."""
+"""The devices that a run may use, virtual or on other hosts, and how those hosts keep in step."""
 
 import re
 import socket
+from collections.abc import Callable
+from typing import TypeVar
 
 import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+T = TypeVar("T")
 
 
 def connect(cpu_devices: int | None, coordinator: str | None, hosts: int, host_id: int) -> None:
@@ -37,3 +43,31 @@ def connect(cpu_devices: int | None, coordinator: str | None, hosts: int, host_i
         local_device_ids=list(range(cpu_devices or 0)),  # none listed means all
         cluster_detection_method="deactivate",
     )
+
+
+def is_first_host() -> bool:
+    return jax.process_index() == 0
+
+
+def say(message: str) -> None:
+    if is_first_host():
+        print(message, flush=True)
+
+
+def on_first_host(work: Callable[[], T]) -> T | None:
+    """Do something once. The other hosts wait, and fail if it does."""
+    highest_of_hosts(0)  # so that none of them is still reading what is about to change
+    try:
+        result = work() if is_first_host() else None
+    except Exception:
+        highest_of_hosts(1)
+        raise
+    if highest_of_hosts(0):
+        raise OSError("Host 0 has stopped. Its output says why.")
+    return result
+
+
+def highest_of_hosts(number: int) -> int:
+    if jax.process_count() == 1:
+        return number
+    return int(multihost_utils.process_allgather(np.int32(number)).max())

@@ -7,6 +7,7 @@ that is resumed from one goes on exactly as if it had never stopped.
 
 import contextlib
 import dataclasses
+import errno
 import json
 import math
 import os
@@ -21,17 +22,18 @@ import filelock
 import jax
 import jax.numpy as jnp
 import numpy as np
-import orbax.checkpoint as ocp
 from jax.experimental import multihost_utils
 
-from recipes.train.folder import Row, RunFolder
+from recipes.train import checkpoints
+from recipes.train.folder import VERSION, Row, RunFolder
+from recipes.train.hosts import highest_of_hosts, is_first_host, on_first_host, say
 from recipes.train.report import Meter, plot_loss
 from recipes.train.settings import RunSettings
 
 Settings = TypeVar("Settings", bound=RunSettings)
 State = TypeVar("State")
-T = TypeVar("T")
 Metrics = Mapping[str, Any]  # numbers, or arrays that hold one
+_NO_ROOM = [os.strerror(number) for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
 
 
 class Run(Generic[Settings]):
@@ -52,7 +54,8 @@ class Run(Generic[Settings]):
         if resume and overwrite:
             raise ValueError("Give --resume or --overwrite, but not both.")
         self.folder, self.settings, self.resume, self.overwrite = RunFolder(out), settings, resume, overwrite
-        self._check({})
+        saved = self._check({})
+        self.version: int = saved["version"] if resume and saved else VERSION
 
     def train(
         self,
@@ -76,16 +79,17 @@ class Run(Generic[Settings]):
             unit: The metric that counts a step's work, such as "tokens".
 
         Raises:
+            OSError: The folder cannot be written to, as when the disk is full.
             FloatingPointError: A metric or the state is not finite.
             SystemExit: After Ctrl-C or SIGTERM, once a checkpoint and the model are written.
         """
         folder, steps = self.folder, self.settings.steps
         with _noting_signals() as signals, self._claimed(inputs):
-            done = max(folder.saved_steps(), default=0)
+            done = resumed_at = max(folder.saved_steps(), default=0)
             if done:
                 state = self._restore(state, done)
                 say(f"Resuming {folder.path} after step {done} of {steps}.")
-            rows = on_first_host(lambda: folder.rewind_metrics(done))
+            rows = on_first_host(lambda: self._begin(done, inputs))
             stop = 0
             with Meter(done, steps, unit, silent=not is_first_host() or done == steps) as meter:
                 while done < steps and not stop:
@@ -94,20 +98,26 @@ class Run(Generic[Settings]):
                     row = {"step": done} | self._finite(metrics, done, rows)
                     if due := done % self.settings.save_every == 0 or done == steps:
                         row |= self._finite(evaluate(state, done), done, rows)
+                    stop = highest_of_hosts(max(signals, default=0))
+                    if due or stop:
+                        self._finite({"largest weight": _largest(state)}, done, rows)
                     self._record(row, rows)
-                    stop = _highest_of_hosts(max(signals, default=0))
                     if due or stop:
                         self._save(state, done, rows)
                     meter.show(row)
-            whole = multihost_utils.process_allgather(state, tiled=True) if jax.process_count() > 1 else state
-            on_first_host(lambda: self._export(export, whole, rows))
+            is_unchecked = done == resumed_at and not checkpoints.is_sealed(folder.checkpoint(done))
+            if is_unchecked and folder.has_model():
+                say("The checkpoint has no checksums, so the model is kept. To write it again, move it away.")
+            else:
+                self._export(export, state, rows)
         if stop and done < steps:
             say(f"Stopped and saved after step {done}. To go on, pass --resume --out {folder.path}")
             raise SystemExit(128 + stop)
         say(f"The model is in {folder.model}")
         return state
 
-    def _check(self, inputs: dict[str, str]) -> None:
+    def _check(self, inputs: dict[str, str]) -> dict[str, Any] | None:
+        """Refuse a run that would lose something, and give what settings.json holds."""
         folder, saved = self.folder, self.folder.read_settings()
         if not self.resume:
             if saved is not None and not self.overwrite:
@@ -115,7 +125,7 @@ class Run(Generic[Settings]):
                     f"{folder.path} already holds a run. Pass --resume to continue it, --overwrite to "
                     "replace it, or another --out."
                 )
-            return
+            return saved
         self.settings.resumed(folder, dataclasses.asdict(self.settings))
         for name, digest in inputs.items():
             if saved is not None and saved["inputs"].get(name) != digest:
@@ -127,6 +137,12 @@ class Run(Generic[Settings]):
             raise ValueError(
                 f"--steps is {self.settings.steps}, but {folder.path} is already at step {done}."
             )
+        if folder.has_lost_its_checkpoints():
+            raise ValueError(
+                f"{folder.checkpoints} holds no checkpoint, so the run would start again and replace its "
+                "results. Restore the checkpoints, give another --out, or start again with --overwrite."
+            )
+        return saved
 
     @contextlib.contextmanager
     def _claimed(self, inputs: dict[str, str]) -> Iterator[None]:
@@ -142,23 +158,53 @@ class Run(Generic[Settings]):
                     f"Another run is using {folder.path}. Stop it, or give another --out."
                 ) from None
             self._check(inputs)  # again, because only now can nothing change
-            if self.overwrite:
-                folder.clear()
-            folder.tidy()
-            folder.write_settings(self.settings.RECIPE, dataclasses.asdict(self.settings), inputs)
+            if not self.resume:
+                with self._writing(folder.settings):
+                    if self.overwrite:
+                        folder.clear()
+                    self._write_settings(inputs)
+            for newest in folder.saved_steps()[-1:]:
+                if cause := checkpoints.damage(folder.checkpoint(newest)):
+                    raise self._damaged(cause)
 
         digest = zlib.crc32(repr((self.settings, inputs)).encode()) // 2
-        if _highest_of_hosts(digest) != -_highest_of_hosts(-digest):
+        if highest_of_hosts(digest) != -highest_of_hosts(-digest):
             raise ValueError(
                 "The hosts differ in their settings or data. Give each the same command and files."
             )
         try:
             on_first_host(claim)
-            if _highest_of_hosts(int(not folder.settings.exists())):
+            if highest_of_hosts(int(not folder.settings.exists())):
                 raise ValueError("--out must be one folder that all the hosts share.")
             yield
         finally:
             lock.release()
+
+    def _begin(self, done: int, inputs: dict[str, str]) -> list[Row]:
+        """Go back to the checkpoint, now that it has been read, and give the metrics up to it."""
+        with self._writing(self.folder.path):
+            self.folder.tidy()
+            self._write_settings(inputs)
+            return self.folder.rewind_metrics(done)
+
+    def _write_settings(self, inputs: dict[str, str]) -> None:
+        self.folder.write_settings(
+            self.version, self.settings.RECIPE, dataclasses.asdict(self.settings), inputs
+        )
+
+    @contextlib.contextmanager
+    def _writing(self, path: Path) -> Iterator[None]:
+        """Turn a failed write into one line. orbax, tensorstore and safetensors have errors of their own."""
+        try:
+            yield
+        except Exception as error:
+            with contextlib.suppress(OSError):  # give back the room that half a checkpoint takes
+                self.folder.tidy()
+            no_room = [cause for cause in _NO_ROOM if cause in str(error)]
+            problem = f"{no_room[0]}. Free some space" if no_room else f"{_first_line(error)}. Mend that"
+            out = self.folder.path
+            again = f"pass --resume --out {out}" if self.folder.settings.exists() else "start again"
+            raise OSError(f"Cannot write {path}: {problem}, then {again}") from error
 
     def _finite(self, metrics: Metrics, step: int, rows: list[Row] | None) -> Row:
         """The metrics as plain numbers, with the loss first."""
@@ -170,75 +216,66 @@ class Run(Generic[Settings]):
                 kept = f"is {self.folder.checkpoints / str(saved[-1])}" if saved else "does not exist yet"
                 raise FloatingPointError(
                     f"Training stopped at step {step}: the {name} is not finite ({value}). The last good "
-                    f"checkpoint {kept}. Try a lower --learning-rate."
+                    f"checkpoint {kept}. Try --resume with a lower --learning-rate."
                 )
         return row
 
     def _record(self, row: Row, rows: list[Row] | None) -> None:
         if rows is not None:  # which only the first host has
             rows.append(row)
-            with self.folder.metrics.open("a", encoding="utf-8") as file:
+            with self._writing(self.folder.metrics), self.folder.metrics.open("a", encoding="utf-8") as file:
                 file.write(json.dumps(row) + "\n")
 
     def _save(self, state: Any, step: int, rows: list[Row] | None) -> None:
-        self._finite({"largest weight": _largest(state)}, step, rows)
-        _checkpointer().save(self.folder.checkpoint(step), state)  # under another name until it is whole
-        on_first_host(self.folder.tidy)
+        draft = self.folder.draft_checkpoint(step)
+
+        def finish() -> None:
+            checkpoints.seal(draft)
+            draft.rename(self.folder.checkpoint(step))
+            self.folder.tidy()
+
+        with self._writing(self.folder.checkpoints / str(step)):
+            checkpoints.save(draft, state)
+            on_first_host(finish)
         if step < self.settings.steps:
             on_first_host(lambda: self._plot(rows))
 
     def _restore(self, like: State, step: int) -> State:
-        """The saved state, split among the devices as `like` is."""
         try:
-            return _checkpointer().restore(self.folder.checkpoint(step), args=ocp.args.StandardRestore(like))
+            return checkpoints.restore(self.folder.checkpoint(step), like)
         except Exception as error:  # orbax and tensorstore have no error of their own
-            cause = str(error).partition("\n")[0][:200]
-            raise ValueError(
-                f"Cannot read {self.folder.checkpoints / str(step)} ({cause}). To resume from before it, "
-                "move it away."
-            ) from error
+            raise self._damaged(_first_line(error)) from error
+
+    def _damaged(self, cause: str) -> ValueError:
+        *earlier, last = self.folder.saved_steps()
+        fix = (
+            f"or move it away to resume from step {earlier[-1]}"
+            if earlier
+            else "since there is no earlier one"
+        )
+        return ValueError(
+            f"Cannot read {self.folder.checkpoints / str(last)}: it is damaged ({cause}). "
+            f"Nothing was changed. Restore it from a copy, {fix}."
+        )
 
     def _export(self, export: Callable[[State, Path], None], state: State, rows: list[Row] | None) -> None:
-        with self.folder.drafts(self.folder.model) as drafts:
-            export(state, drafts)
-        self._plot(rows)
+        whole = multihost_utils.process_allgather(state, tiled=True) if jax.process_count() > 1 else state
+
+        def write() -> None:
+            with self._writing(self.folder.model), self.folder.drafts(self.folder.model) as drafts:
+                export(whole, drafts)
+            self._plot(rows)
+
+        on_first_host(write)
 
     def _plot(self, rows: list[Row] | None) -> None:
         if rows:
-            with self.folder.drafts(self.folder.path) as drafts:
+            with self._writing(self.folder.plot), self.folder.drafts(self.folder.path) as drafts:
                 plot_loss(rows, drafts / self.folder.plot.name)
 
 
-def is_first_host() -> bool:
-    return jax.process_index() == 0
-
-
-def say(message: str) -> None:
-    if is_first_host():
-        print(message, flush=True)
-
-
-def on_first_host(work: Callable[[], T]) -> T | None:
-    """Do something once. The other hosts wait, and fail if it does."""
-    _highest_of_hosts(0)  # so that none of them is still reading what is about to change
-    try:
-        result = work() if is_first_host() else None
-    except Exception:
-        _highest_of_hosts(1)
-        raise
-    if _highest_of_hosts(0):
-        raise OSError("Host 0 has stopped. Its output says why.")
-    return result
-
-
-def _highest_of_hosts(number: int) -> int:
-    if jax.process_count() == 1:
-        return number
-    return int(multihost_utils.process_allgather(np.int32(number)).max())
-
-
-def _checkpointer() -> ocp.Checkpointer:
-    return ocp.Checkpointer(ocp.StandardCheckpointHandler())
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0][:200].rstrip(".")
 
 
 @jax.jit

@@ -13,7 +13,7 @@ class RunSettings:
     """A recipe adds its own fields. Each has the name of a flag, and a type that JSON can hold."""
 
     RECIPE: ClassVar[str]
-    MAY_CHANGE: ClassVar[frozenset[str]] = frozenset({"steps", "save_every"})
+    MAY_CHANGE: ClassVar[frozenset[str]] = frozenset({"steps", "save_every", "learning_rate"})
 
     steps: int = 1000
     save_every: int = 250

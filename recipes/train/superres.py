@@ -16,9 +16,10 @@ import zoo
 from recipes.infer.upscale import upscale
 from recipes.models import superres
 from recipes.models.superres import Config, Conv, Params
+from recipes.train.hosts import say
 from recipes.train.optimizer import schedule
 from recipes.train.photos import Photos, find_photos, shrink
-from recipes.train.run import Run, say
+from recipes.train.run import Run
 from recipes.train.superres_settings import SuperresSettings
 
 # The mean error of rounding to 8 bits. Where bicubic makes no error at all, the loss is still defined.

@@ -8,7 +8,7 @@ from recipes.train.settings import RunSettings
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SuperresSettings(RunSettings):
     RECIPE = "superres"
-    MAY_CHANGE = RunSettings.MAY_CHANGE | {"data", "learning_rate"}  # the photos may move, but not change
+    MAY_CHANGE = RunSettings.MAY_CHANGE | {"data"}  # the photos may move, but not change
 
     data: str | None = None
     scale: int = 2

@@ -42,6 +42,13 @@ def test_a_missing_shard_is_named(sharded):
         LLM(sharded)
 
 
+def test_a_model_that_was_saved_again_whole_leaves_its_index_behind(llm, sharded, tensors):
+    for shard in sharded.glob("*.safetensors"):
+        shard.unlink()
+    save_file(tensors, sharded / "model.safetensors")
+    np.testing.assert_array_equal(LLM(sharded).logits(IDS), llm.logits(IDS))
+
+
 def test_an_index_stays_in_its_folder(sharded):
     (sharded / INDEX).write_text((sharded / INDEX).read_text().replace("two.", "../two."))
     with pytest.raises(ValueError, match="a file beside it"):
@@ -174,4 +181,41 @@ def test_a_download_fetches_only_what_is_needed(llm, sharded, download, tmp_path
 def test_a_failed_download(download, error, message):
     download.side_effect = error
     with pytest.raises(OSError, match=message):
+        LLM("some/model")
+
+
+@pytest.fixture
+def cache(monkeypatch, tmp_path):
+    """Put a folder into the Hub's cache as some/model. The client is offline, so it makes no request."""
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+
+    def cache(folder):
+        commit, model = "a" * 40, tmp_path / "models--some--model"
+        (model / "refs").mkdir(parents=True)
+        (model / "refs/main").write_text(commit)
+        return shutil.copytree(folder, model / "snapshots" / commit)
+
+    return cache
+
+
+@pytest.mark.parametrize("kind", ["folder", "sharded"])
+def test_offline_a_cached_model_needs_no_optional_file(llm, cache, kind, request, caplog):
+    cache(request.getfixturevalue(kind))
+    assert LLM("some/model").generate("Hello", 4) == llm.generate("Hello", 4)
+    assert not caplog.text
+
+
+def test_with_no_connection_the_hub_is_asked_once(llm, folder, cache, download, monkeypatch, caplog):
+    cache(folder)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    download.side_effect = errors.LocalEntryNotFoundError("no route")
+    assert LLM("some/model").generate("Hello", 4) == llm.generate("Hello", 4)
+    assert download.call_count == 1 and caplog.text.count("only cached files") == 1
+
+
+@pytest.mark.parametrize("file", ["tokenizer.json", "model.safetensors"])
+def test_offline_a_file_that_is_needed_and_not_cached(folder, cache, file):
+    (cache(folder) / file).unlink()
+    with pytest.raises(OSError, match="your connection"):
         LLM("some/model")

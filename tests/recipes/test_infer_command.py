@@ -117,6 +117,33 @@ def test_compiled_code_is_kept_unless_the_user_has_chosen(tmp_path):
     assert any((tmp_path / "compiled").iterdir())
 
 
+@pytest.mark.slow
+def test_a_cache_that_is_damaged_is_mended_and_one_that_is_unwritable_is_quiet(tmp_path):
+    program = """if True:
+        import jax, resource, sys, warnings
+        from recipes.infer.compilation import keep_compiled_code
+        keep_compiled_code()
+        if sys.argv[1:]:  # permissions would not stop root
+            resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
+        jax.jit(lambda x: x + 1)(1)
+        warnings.warn("another warning")
+    """
+    others = {name: value for name, value in os.environ.items() if "COMPILATION_CACHE" not in name}
+    ours = {"ZOO_CACHE_DIR": str(tmp_path), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+
+    def start(*args):
+        command = [sys.executable, "-c", program, *args]
+        done = subprocess.run(command, env=others | ours, capture_output=True, text=True, check=True)
+        assert "another warning" in done.stderr and done.stderr.count("Warning") == 1, done.stderr
+
+    start()
+    (entry,) = (tmp_path / "compiled").iterdir()
+    entry.write_bytes(entry.read_bytes()[:20])
+    start("unwritable")
+    start()
+    assert entry.stat().st_size > 20
+
+
 def test_markup_stays_text(folder, monkeypatch):
     monkeypatch.setattr(Engine, "stream", lambda *_, **__: iter(["[bold]a", "[/b] :smile:"]))
     assert generate(folder, "Hello").stdout == "[bold]a[/b] :smile:\n"

@@ -16,7 +16,10 @@ from tokenizers import Tokenizer
 from typer.testing import CliRunner
 
 from recipes.infer import LLM
+from recipes.models.checkpoint import Checkpoint
+from recipes.models.tokenizer import special_tokens
 from recipes.train.__main__ import app
+from tests.recipes.llama_tokenizer import write_tokenizer
 
 pytestmark = pytest.mark.slow
 
@@ -126,6 +129,39 @@ def test_a_finished_run_is_protected(tmp_path, steady):
     assert "--data have changed" in lm(out, "--resume", "--data", tmp_path / "other.txt", status=1)
     assert "would replace" in lm(out, "--overwrite", "--init", out / "model", status=1)
     assert (out / "model/model.safetensors").read_bytes() == before
+
+
+def test_the_advice_after_a_loss_that_is_not_finite_can_be_followed(tmp_path, text, steady):
+    output = lm(tmp_path, f"{STEADY} --learning-rate 1e30 --sample 0", "--data", text, status=1)
+    assert "--resume with a lower --learning-rate" in output
+    lm(tmp_path, "--resume --learning-rate 0.02")
+    assert metrics(tmp_path) == metrics(steady[0])
+
+
+def test_fine_tuning_keeps_the_special_tokens_and_the_settings_for_generation(tmp_path, save):
+    base, generation = save(), {"eos_token_id": [2, 0], "temperature": 0.6, "do_sample": True}
+    write_tokenizer(base, {"tokenizer_class": "LlamaTokenizer"}, {"pad_token": "<unk>"})
+    (base / "generation_config.json").write_text(json.dumps(generation))
+    (tmp_path / "text").write_text("a fox.\n\n" * 40)
+    lm(tmp_path, f"{SMALL} --pack --steps 1 --sample 0", "--init", base, "--data", tmp_path / "text")
+    source, tuned = Checkpoint(base), Checkpoint(tmp_path / "model")
+    assert tuned.settings("generation_config.json") == generation
+    assert special_tokens(tuned.tokenizer_settings()) == special_tokens(source.tokenizer_settings())
+    assert tuned.tokenizer().encode("a</s>b").tokens == ["<s>", "▁", "a", "</s>", "b"]
+
+
+def test_a_write_that_fails_gets_one_line(tmp_path, text, steady):
+    """A limit on the size of a file stands in for a full disk."""
+    limit = "import resource, runpy; resource.setrlimit(resource.RLIMIT_FSIZE, (4000, 4000))"
+    program = f"{limit}; runpy.run_module('recipes.train', run_name='__main__')"
+    command = [sys.executable, "-B", "-c", program, "lm", "--out", tmp_path, "--data", text, *STEADY.split()]
+    process = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    lines = process.stdout.splitlines()
+    errors = [line for line in lines if not line.startswith(("Data:", "Model:", "Compiling", "step "))]
+    assert process.returncode == 1 and len(errors) == 1, errors
+    assert "Free some space, then pass --resume" in errors[0]
+    lm(tmp_path, "--resume --sample 0")
+    assert metrics(tmp_path) == metrics(steady[0])
 
 
 def test_a_run_killed_at_several_moments_ends_as_an_unbroken_one(tmp_path, text, start):

@@ -6,17 +6,20 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
+from recipes.models.checkpoint import Checkpoint
 from recipes.train.__main__ import app
 from recipes.train.lm import data
 from recipes.train.lm.data import IGNORED, Data
 from recipes.train.lm.settings import Settings
 from recipes.train.lm.tokenizer import Vocabulary
+from tests.recipes.llama_tokenizer import write_tokenizer
 
 TEXT = "Café 東京 \U0001f638 ,  two spaces.\nA second line.\n\n" * 40
 
 
-def test_a_file_from_windows_reads_like_a_clean_one(tmp_path):
-    (tmp_path / "text").write_bytes(TEXT.replace("\n", "\r\n").encode("utf-8-sig"))
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+def test_a_file_from_windows_reads_like_a_clean_one(tmp_path, encoding):
+    (tmp_path / "text").write_bytes(TEXT.replace("\n", "\r\n").encode(encoding))
     assert data.read_text(str(tmp_path / "text")) == TEXT
 
 
@@ -43,6 +46,22 @@ def test_packing_ends_each_document(between, separator):
     vocabulary = Vocabulary.of_characters(text, with_end=True)
     tokens = data.tokenize(Settings(pack=True, separator=separator), text, vocabulary, context=4)
     assert vocabulary.tokenizer.decode(tokens.held_out, skip_special_tokens=False) == "a\nb<|endoftext|>" * 3
+
+
+@pytest.mark.parametrize(("version", "expected"), [(1, "▁ a </s>"), (2, "<s> ▁ a </s>")])
+def test_a_packed_document_starts_as_a_prompt_does(tmp_path, version, expected):
+    (write_tokenizer(tmp_path, {}) / "config.json").write_text('{"eos_token_id": 2}')
+    vocabulary = Vocabulary.of_model(Checkpoint(tmp_path), version)
+    tokens = data.tokenize(Settings(pack=True), "a\n\n" * 30, vocabulary, context=4)
+    assert list(map(vocabulary.tokenizer.id_to_token, tokens.held_out)) == expected.split() * 3
+
+
+def test_one_token_may_both_start_and_end_a_document(tmp_path):
+    (write_tokenizer(tmp_path, {}) / "config.json").write_text('{"eos_token_id": 1}')
+    tokens = data.tokenize(Settings(pack=True), "a\n\n" * 30, Vocabulary.of_model(Checkpoint(tmp_path)), 6)
+    batch = next(tokens.held_out_batches(2, 2))
+    assert batch.positions.tolist() == [[0, 1, 2, 3, 0, 1], [0, 1, 0, 1, 2, 3]]
+    assert np.argwhere(batch.targets == IGNORED).tolist() == [[0, 3], [1, 1], [1, 5]]
 
 
 def test_a_packed_batch_starts_again_at_each_document():
@@ -85,9 +104,9 @@ def refusal(out, *flags):
         (b"\xef\xbb\xbf \r\n", "is empty"),
         (b"x", "too short"),
         (b"0123456789" * 64, "too short"),
-        (TEXT.encode("utf-16"), "not UTF-8"),
+        ("Café".encode("cp1252"), "not UTF-8 text, at byte 3"),
     ],
-    ids=["missing", "empty", "blank", "one character", "one token short", "UTF-16"],
+    ids=["missing", "empty", "blank", "one character", "one token short", "cp1252"],
 )
 def test_bad_data_gets_one_line(tmp_path, contents, message):
     if contents is not None:

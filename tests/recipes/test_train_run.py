@@ -1,9 +1,12 @@
 """The run machinery, on a model of three numbers."""
 
 import dataclasses
+import errno
 import json
 import os
+import shutil
 import signal
+from unittest import mock
 
 import jax.numpy as jnp
 import numpy as np
@@ -57,7 +60,7 @@ def test_a_run_leaves_its_files(finished):
     assert sorted(path.name for path in (finished / "checkpoints").iterdir()) == ["4", "6"]
     assert (finished / "loss.png").read_bytes().startswith(b"\x89PNG")
     saved = json.loads((finished / "settings.json").read_text())
-    assert (saved["version"], saved["settings"]["rate"]) == (1, 0.25)
+    assert (saved["version"], saved["settings"]["rate"]) == (2, 0.25)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -79,7 +82,8 @@ def test_resuming_drops_what_a_kill_left_half_written(tmp_path, finished):
     train(tmp_path, steps=2)
     with (tmp_path / "metrics.jsonl").open("a") as file:
         file.write('{"step": 3, "loss": 9}\n{"step": 4, "lo')
-    (tmp_path / "checkpoints/4.orbax-checkpoint-tmp").mkdir()
+    for name in ("4.orbax-checkpoint-tmp", "4.draft.orbax-checkpoint-tmp", "4.draft"):
+        (tmp_path / "checkpoints" / name).mkdir()
     assert train(tmp_path, resume=True) == results(finished)
     assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["4", "6"]
 
@@ -110,7 +114,7 @@ def test_there_must_be_a_run_to_resume(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"version": 2}, "version 2"),
+        ({"version": 3}, "version 3"),
         ({"recipe": "other"}, "a run of other"),
         ({"settings": {"colour": 1}}, "unknown setting 'colour'"),
         ({"settings": {"steps": "six"}}, "--steps cannot be 'six'"),
@@ -162,10 +166,72 @@ def test_a_value_that_is_not_finite_stops_the_run(tmp_path, step, w, name):
     assert "NaN" not in (tmp_path / "metrics.jsonl").read_text() and not (tmp_path / "model").exists()
 
 
-def test_a_damaged_checkpoint_is_named(tmp_path):
+def everything_in(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def flip_a_bit(file):
+    contents = bytearray(file.read_bytes())
+    contents[len(contents) // 2] ^= 1
+    file.write_bytes(contents)
+
+
+@pytest.mark.parametrize("damage", [flip_a_bit, lambda file: file.write_bytes(b""), os.remove])
+def test_damage_to_any_file_of_a_checkpoint_is_named_and_costs_nothing(tmp_path, finished, damage):
+    out = shutil.copytree(finished, tmp_path / "run")
+    for file, contents in everything_in(out / "checkpoints/6").items():
+        if (file.name, damage) != ("checksums.json", os.remove):  # which makes it a released checkpoint
+            damage(file)
+            before = everything_in(out)
+            with pytest.raises(ValueError, match=r"checkpoints.6: it is damaged.*resume from step 4"):
+                train(out, steps=8, resume=True)
+            assert everything_in(out) == before
+            file.write_bytes(contents)
+    (out / "checkpoints/6").rename(tmp_path / "moved away")
+    assert train(out, resume=True) == results(finished)
+
+
+def test_an_unreadable_checkpoint_without_checksums_is_named(tmp_path):
     train(tmp_path, steps=2)
-    for file in (tmp_path / "checkpoints/2").rglob("*"):
-        if file.is_file():
-            file.write_bytes(b"")
-    with pytest.raises(ValueError, match=r"Cannot read .*checkpoints.2"):
+    (tmp_path / "checkpoints/2/checksums.json").unlink()
+    for file in everything_in(tmp_path / "checkpoints"):
+        file.write_bytes(b"")
+    before = everything_in(tmp_path)
+    with pytest.raises(ValueError, match=r"Cannot read .*checkpoints.2.*no earlier one"):
         train(tmp_path, resume=True)
+    assert everything_in(tmp_path) == before
+
+
+@pytest.mark.parametrize("steps", [1, 6])
+@pytest.mark.parametrize("removed", [["checkpoints"], ["checkpoints", "model"]])
+def test_a_run_whose_checkpoints_were_deleted_does_not_start_again(tmp_path, steps, removed):
+    train(tmp_path, steps=steps)
+    for name in removed:
+        shutil.rmtree(tmp_path / name)
+    before = everything_in(tmp_path)
+    with pytest.raises(ValueError, match="holds no checkpoint"):
+        train(tmp_path, resume=True)
+    assert everything_in(tmp_path) == before
+
+
+FULL = os.strerror(errno.ENOSPC)
+
+
+@pytest.mark.parametrize("calls", [0, 1], ids=["the first time", "later"])
+@pytest.mark.parametrize(
+    ("place", "error"),
+    [
+        ("orbax.checkpoint.Checkpointer.save", ValueError(f"RESOURCE_EXHAUSTED:\n[OS error 28: {FULL}]")),
+        ("recipes.train.run.plot_loss", OSError(errno.ENOSPC, FULL)),
+    ],
+    ids=["checkpoint", "plot"],
+)
+def test_a_full_disk_can_be_resumed_from(tmp_path, finished, monkeypatch, place, error, calls):
+    def fill_up(n, state):
+        if n == 2 * calls + 1:
+            patch.setattr(place, mock.Mock(side_effect=error))
+        return state
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match=f"^[^\n]*{FULL}. Free some.*--resume"):
+        train(tmp_path, during=fill_up)
+    assert train(tmp_path, resume=True) == results(finished)

@@ -1,9 +1,6 @@
-"""Getting a model and a text ready, for the language commands."""
+"""Getting a model ready, for the language commands."""
 
-import io
-import json
-from pathlib import Path
-from typing import TYPE_CHECKING, TextIO
+from typing import TYPE_CHECKING
 
 from recipes.cli import status
 
@@ -39,8 +36,3 @@ def load_engine(
 def cache_size(model: "Model", asked: int | None) -> int:
     """The default shrinks to fit the model."""
     return min(DEFAULT_CACHE, model.config.max_position_embeddings) if asked is None else asked
-
-
-def open_text(path: Path) -> TextIO:
-    file = path.open("rb")
-    return io.TextIOWrapper(file, json.detect_encoding(file.peek()))

@@ -10,9 +10,10 @@ import typer
 
 from recipes.cli import Command, print_as_written, status
 from recipes.infer.commands import options
-from recipes.infer.commands.loading import cache_size, load_model, open_text
+from recipes.infer.commands.loading import cache_size, load_model
 from recipes.infer.sampling import NEW_TOKENS, Sampling
 from recipes.infer.text import check_prompt, stream_text
+from recipes.text_files import open_text
 
 if TYPE_CHECKING:
     from recipes.infer.reader import Reader
@@ -22,7 +23,7 @@ app = typer.Typer()
 Prompt = Annotated[str | None, typer.Argument(help="The text to continue.", show_default=False)]
 PromptFile = Annotated[
     Path | None,
-    typer.Option(help="A UTF-8 file that holds the text to continue.", exists=True, dir_okay=False),
+    typer.Option(help="A file that holds the text to continue.", exists=True, dir_okay=False),
 ]
 
 

@@ -8,11 +8,12 @@ import typer
 
 from recipes.cli import Command, status
 from recipes.infer.commands import options
-from recipes.infer.commands.loading import cache_size, load_model, open_text
+from recipes.infer.commands.loading import cache_size, load_model
+from recipes.text_files import open_text
 
 app = typer.Typer()
 
-TextFile = Annotated[Path, typer.Argument(help="A text file, in UTF-8.", exists=True, dir_okay=False)]
+TextFile = Annotated[Path, typer.Argument(help="A text file.", exists=True, dir_okay=False)]
 Context = Annotated[
     int | None, typer.Option(min=2, help="The most tokens that the model sees at once.", show_default="1024")
 ]

@@ -41,7 +41,7 @@ def lm(
     data: Annotated[
         str | None,
         _data(
-            "UTF-8 text. The last tenth is held out.",
+            "A text file. The last tenth is held out.",
             default="Python's help pages",
             metavar="FILE",
             callback=_anchored,

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from recipes import text_files
 from recipes.train.lm.settings import Settings
 from recipes.train.lm.tokenizer import Vocabulary
 
@@ -27,12 +28,17 @@ class Batch(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Data:
-    """Two streams of tokens. With packing, `end` is the token after each document."""
+    """Two streams of tokens.
+
+    With packing, `end` is the token after each document. Some tokenizers put the same token before each
+    too, and then `end_also_starts` is true.
+    """
 
     training: np.ndarray
     held_out: np.ndarray
     context: int
     end: int | None = None
+    end_also_starts: bool = False
 
     def batches(self, seed: int, step: int, count: int, rows: int) -> Batch:
         """A step's batches, [count, rows, context]: windows at places that the seed and the step decide."""
@@ -53,6 +59,8 @@ class Data:
         index = starts[..., None] + column
         tokens, targets = stream.take(index, mode="clip"), stream.take(index + 1, mode="clip")
         is_last = tokens == (IGNORED if self.end is None else self.end)
+        if self.end_also_starts:
+            is_last &= stream.take(index - 1, mode="clip") != self.end
         # Nothing in a document tells how the next one begins, and nothing follows the end of the stream.
         targets = np.where(is_last | (index + 1 >= len(stream)), IGNORED, targets)
         is_first = np.roll(is_last, 1, axis=-1) & (column > 0)
@@ -71,12 +79,7 @@ def read_text(file: str | None) -> str:
         raise FileNotFoundError(f"--data {file} {'is not a file' if path.exists() else 'does not exist'}.")
     if path.stat().st_size > LARGEST_FILE:
         raise ValueError(f"--data {file} is larger than the limit of {LARGEST_FILE // 10**6} MB.")
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(
-            f"--data {file} is not UTF-8 text (at byte {error.start}). Save it as UTF-8."
-        ) from None
+    text = text_files.read_text(path)
     if not text.strip():
         raise ValueError(f"--data {file} is empty.")
     return text
@@ -99,12 +102,13 @@ def tokenize(settings: Settings, text: str, vocabulary: Vocabulary, context: int
             raise ValueError(f"The tokenizer has no token for {character!r}, which is in the data.")
     if settings.pack and not vocabulary.end_tokens:
         raise ValueError("--pack needs a tokenizer with an end token, but this one has none.")
-    end = vocabulary.end_tokens[:1] if settings.pack else []
+    start, end = (vocabulary.start_tokens, vocabulary.end_tokens[:1]) if settings.pack else ([], [])
     separator = re.escape(settings.separator) if settings.separator else r"\n\s*\n"
 
     def encode(part: str) -> np.ndarray:
         stream = [np.zeros(0, np.int32)]
         for document in filter(str.strip, re.split(separator, part)) if settings.pack else [part]:
+            stream.append(np.array(start, np.int32))
             for piece in pieces(document):
                 stream.append(np.array(tokenizer.encode(piece, add_special_tokens=False).ids, np.int32))
             stream.append(np.array(end, np.int32))
@@ -116,4 +120,6 @@ def tokenize(settings: Settings, text: str, vocabulary: Vocabulary, context: int
             f"The data is too short: it has {len(training)} tokens to train on and {len(held_out)} in its "
             f"held-out tenth, but each needs more than --context {context}. Give more text, or less context."
         )
-    return Data(training, held_out, context, *end)
+    if not settings.pack:
+        return Data(training, held_out, context)
+    return Data(training, held_out, context, end[0], end_also_starts=start[:1] == end)

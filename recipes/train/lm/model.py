@@ -106,8 +106,8 @@ def write(folder: Path, config: Config, params: Params, vocabulary: Vocabulary) 
         if f"{name}_a" in layers:
             layers[name] = layers[name] + LORA_SCALE * layers.pop(f"{name}_b") @ layers.pop(f"{name}_a")
     one_by_one = [{name: x[n] for name, x in layers.items()} for n in range(config.num_hidden_layers)]
-    ends = vocabulary.end_tokens
+    start, ends = next(iter(vocabulary.start_tokens), None), vocabulary.end_tokens
     # Without these two, transformers would assume the tokens of the original GPT-2 or Llama.
-    tokens = {"bos_token_id": None, "eos_token_id": ends[0] if len(ends) == 1 else ends or None}
+    tokens = {"bos_token_id": start, "eos_token_id": ends[0] if len(ends) == 1 else ends or None}
     decoder.write_model(folder, config, params | {"layers": one_by_one}, dtype="float32", **tokens)
     vocabulary.write(folder)

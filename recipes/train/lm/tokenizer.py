@@ -1,25 +1,30 @@
 """The three kinds of tokenizer: characters, byte pairs learnt from the data, and another model's."""
 
 import dataclasses
+import functools
 import json
-import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from recipes.models.checkpoint import Checkpoint
+from recipes.models.tokenizer import start_tokens
+from recipes.text_files import read_text
+from recipes.train.folder import VERSION
 
 END = "<|endoftext|>"
+TEMPLATE = "chat_template.jinja"
 
 
 @dataclasses.dataclass(frozen=True)
 class Vocabulary:
-    """A tokenizer, the tokens that end a text, and the checkpoint that they came from, if any."""
+    """A tokenizer, the tokens that end and start a text, and the checkpoint that they came from, if any."""
 
     tokenizer: Tokenizer
     end_tokens: list[int]
     source: Checkpoint | None = None
+    start_tokens: list[int] = dataclasses.field(default_factory=list)
 
     @classmethod
     def of_characters(cls, text: str, *, with_end: bool) -> "Vocabulary":
@@ -44,32 +49,36 @@ class Vocabulary:
         return cls(tokenizer, [tokenizer.get_vocab()[END]])
 
     @classmethod
-    def of_model(cls, source: Checkpoint) -> "Vocabulary":
-        return cls(source.tokenizer(), sorted(source.end_tokens()), source)
+    def of_model(cls, source: Checkpoint, run_version: int = VERSION) -> "Vocabulary":
+        """A run goes on with the tokens that it began with, and version 1 read only tokenizer.json."""
+        if run_version == 1:
+            return cls(source.stored_tokenizer(), sorted(source.end_tokens()), source)
+        tokenizer = source.tokenizer()
+        return cls(tokenizer, sorted(source.end_tokens()), source, start_tokens(tokenizer))
 
     @property
     def size(self) -> int:
         return max(self.tokenizer.get_vocab().values()) + 1
 
-    def extra_files(self) -> dict[str, Path]:
-        """The source's settings and chat template. Asking for them downloads them."""
-        names = ("tokenizer_config.json", "chat_template.jinja")
-        return {name: self.source.path(name) for name in names if self.source and self.source.has(name)}
-
-    def write(self, folder: Path) -> None:
-        self.tokenizer.save(str(folder / "tokenizer.json"))
-        extras = self.extra_files()
+    @functools.cached_property
+    def files(self) -> dict[str, str]:
+        """The text of each file that transformers needs for this tokenizer. The source's are downloaded."""
+        files = {"tokenizer.json": self.tokenizer.to_str(pretty=True)}
         settings: dict[str, object] = {}
         if self.end_tokens:
             settings["eos_token"] = self.tokenizer.id_to_token(self.end_tokens[0])
-        if self.source and "tokenizer_config.json" in extras:
-            settings |= self.source.settings("tokenizer_config.json")
+        if self.source:
+            settings |= self.source.tokenizer_settings()
             settings.pop("auto_map", None)  # which points to Python code that is not copied
-        if "chat_template.jinja" in extras:
-            shutil.copyfile(extras["chat_template.jinja"], folder / "chat_template.jinja")
+            if self.source.has(TEMPLATE):
+                files[TEMPLATE] = read_text(self.source.path(TEMPLATE))
         settings |= {
             "tokenizer_class": "PreTrainedTokenizerFast",  # the one that follows tokenizer.json to the letter
             "model_input_names": ["input_ids", "attention_mask"],
             "clean_up_tokenization_spaces": False,
         }
-        (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
+        return files | {"tokenizer_config.json": json.dumps(settings, indent=2) + "\n"}
+
+    def write(self, folder: Path) -> None:
+        for name, text in self.files.items():
+            (folder / name).write_bytes(text.encode())

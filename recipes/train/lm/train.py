@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import json
 import math
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 from recipes.models import decoder
 from recipes.models.checkpoint import Checkpoint
 from recipes.models.layers import Params
+from recipes.train.hosts import say
 from recipes.train.lm import model
 from recipes.train.lm.data import IGNORED, pieces, read_text, split, tokenize
 from recipes.train.lm.memory import check_memory
@@ -20,7 +22,9 @@ from recipes.train.lm.sample import sample
 from recipes.train.lm.settings import CONTEXT, Settings
 from recipes.train.lm.step import State, optimizer, update
 from recipes.train.lm.tokenizer import Vocabulary
-from recipes.train.run import Metrics, Run, say
+from recipes.train.run import Metrics, Run
+
+GENERATION = "generation_config.json"
 
 
 def train(run: Run[Settings]) -> State:
@@ -31,13 +35,15 @@ def train(run: Run[Settings]) -> State:
     # The data, and the model's sizes.
     text = read_text(settings.data)
     if settings.init is None:
-        vocabulary = _vocabulary(settings, text)
+        vocabulary = _vocabulary(settings, text, run.version)
         config = model.new_config(settings, vocabulary.size)
     else:
         pretrained = Checkpoint(settings.init)
-        config, vocabulary = decoder.read_config(pretrained), Vocabulary.of_model(pretrained)
+        config, vocabulary = decoder.read_config(pretrained), Vocabulary.of_model(pretrained, run.version)
         model.check_pretrained(settings, config)
-    vocabulary.extra_files()  # now, so that a download cannot fail after hours of training
+    # Read now, so that a download cannot fail after hours of training.
+    _ = vocabulary.files
+    generation = pretrained.optional_settings(GENERATION) if settings.init else {}
     context = settings.context or min(CONTEXT, config.max_position_embeddings)
     layout = Layout(settings, config, context)
     data = tokenize(settings, text, vocabulary, context)
@@ -78,6 +84,8 @@ def train(run: Run[Settings]) -> State:
 
     def export(state: State, folder: Path) -> None:
         model.write(folder, config, model.joined(base, state.trained), vocabulary)
+        if generation:
+            (folder / GENERATION).write_text(json.dumps(generation, indent=2) + "\n", encoding="utf-8")
 
     state = run.train(state, step=step, evaluate=evaluate, export=export, inputs=inputs, unit="tokens")
     if settings.sample and jax.process_count() == 1:
@@ -96,13 +104,13 @@ def start(layout: Layout, trained: Params) -> tuple[State, Any]:
     return state, jax.jit(update_state, donate_argnums=0, out_shardings=(shardings, None))
 
 
-def _vocabulary(settings: Settings, text: str) -> Vocabulary:
+def _vocabulary(settings: Settings, text: str, run_version: int) -> Vocabulary:
     if settings.tokenizer == "char":
         return Vocabulary.of_characters(text, with_end=settings.pack)
     if settings.tokenizer == "bpe":
         return Vocabulary.of_byte_pairs(pieces(split(text)[0]), settings.vocabulary or 1024)
     try:
-        return Vocabulary.of_model(Checkpoint(str(settings.tokenizer)))
+        return Vocabulary.of_model(Checkpoint(str(settings.tokenizer)), run_version)
     except FileNotFoundError as error:
         raise ValueError(f"--tokenizer must be char, bpe or a model that has one. {error}") from None
 
