@@ -82,6 +82,8 @@ def test_tuned_tiles_serve_only_their_own_call(double, file):
     for cap, expected in [(4, 4), (32, 16)]:
         with zoo.config(max_tile=cap):
             assert tile(double, X) == expected
+    with zoo.config(target="runner"):
+        assert tile(double, X) == 8
     stored = file.read_text()
     for other in (stored.replace(jax.__version__, "0.0.1"), stored.replace('"cpu (', '"another cpu (')):
         file.write_text(other)
@@ -167,8 +169,8 @@ def test_bad_calls_are_refused():
 def entry(**changes):
     cut = {"size": 64, "default": 8, "tile": 16} | changes
     call = f"{__name__}.launcher.<locals>.double(float32[64])"
-    found = {"device": tuned.device_name("cpu"), "jax": jax.__version__, "call": call, "cuts": [cut]}
-    return json.dumps({"version": 1, "entries": [found]}).encode()
+    found = {"device": tuned.device_name("cpu"), "backend": "native", "jax": jax.__version__}
+    return json.dumps({"version": 2, "entries": [found | {"call": call, "cuts": [cut]}]}).encode()
 
 
 def write(file, contents):
@@ -203,10 +205,10 @@ def test_tuning_replaces_a_damaged_file(file, clock):
 
 
 def test_a_newer_file_is_neither_used_nor_overwritten(file):
-    write(file, newer := entry().replace(b'"version": 1', b'"version": 2'))
-    with pytest.warns(UserWarning, match="have version 2"):
+    write(file, newer := entry().replace(b'"version": 2', b'"version": 3'))
+    with pytest.warns(UserWarning, match="have version 3"):
         assert tile(launcher(), X) == 8
-    with pytest.raises(ValueError, match="have version 2"):
+    with pytest.raises(ValueError, match="have version 3"):
         zoo.tune(launcher(), X)
     assert file.read_bytes() == newer
 

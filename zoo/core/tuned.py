@@ -18,10 +18,16 @@ from typing import Any
 import jax
 import numpy as np
 
+from zoo.backends import trial as native_trial
 from zoo.backends.cache import cache_folder
+from zoo.backends.lowering import NATIVE, RUNNER
 from zoo.core.config import settings
 
-VERSION = 1
+VERSION = (
+    2  # version 1 named no back end: its tiles are for the grid runner, or for JAX's own on an accelerator
+)
+PALLAS = "pallas"  # JAX's own back end for a TPU or GPU
+_LABELS = ("device", "backend", "jax", "call")
 
 # A tuned tile is at most this many times longer or shorter than its default.
 REACH = 8
@@ -117,19 +123,30 @@ def device_name(target_platform: str) -> str | None:
     return jax.devices()[0].device_kind if jax.default_backend() == target_platform else None
 
 
+def back_end_name(target_platform: str) -> str:
+    """What compiles this platform's kernels now. A tile that suits one back end may not suit another."""
+    if target_platform != "cpu":
+        return PALLAS
+    return RUNNER if settings().target == RUNNER or native_trial.trouble() else NATIVE
+
+
+def _key(target_platform: str) -> tuple[str | None, str, str]:
+    return device_name(target_platform), back_end_name(target_platform), jax.__version__
+
+
 def stored(target_platform: str) -> Tiles:
-    """The tiles that were tuned for this machine's device and this JAX."""
+    """The tiles that were tuned for this machine's device, this back end and this JAX."""
     path = tiles_file()
     try:
         status = path.stat()
     except OSError:
         return {}
     table = _read_or_warn(path, status.st_ino, status.st_mtime_ns, status.st_size)
-    return table.get((device_name(target_platform), jax.__version__), {}) if table else {}
+    return table.get(_key(target_platform), {}) if table else {}
 
 
-# From a device and a version of JAX to their tiles.
-Table = dict[tuple[str | None, str], dict[str, Sequence[Cut]]]
+# From a device, a back end and a version of JAX to their tiles.
+Table = dict[tuple[str | None, str, str], dict[str, Sequence[Cut]]]
 
 
 class NewerFileError(ValueError):
@@ -153,17 +170,19 @@ def read(path: Path) -> Table:
         version = contents["version"]
         if type(version) is int and version > VERSION:
             raise NewerFileError(
-                f"The tuned tiles in {path} have version {version}, but this pallas-zoo reads version "
+                f"The tuned tiles in {path} have version {version}, but this pallas-zoo reads up to version "
                 f"{VERSION}. Upgrade it, or set ZOO_CACHE_DIR to another folder."
             )
-        if version != VERSION or not isinstance(contents["entries"], list):
-            raise ValueError(f"it is no list of entries of version {VERSION}")
+        if version not in range(1, VERSION + 1) or not isinstance(contents["entries"], list):
+            raise ValueError("it is no list of entries with a version")
         for entry in contents["entries"]:
-            device, jax_version, call = labels = entry["device"], entry["jax"], entry["call"]
+            if version == 1:
+                entry["backend"] = RUNNER if str(entry["device"]).startswith("cpu") else PALLAS
+            device, back_end, jax_version, call = labels = [entry[label] for label in _LABELS]
             cuts = [Cut(**cut) for cut in entry["cuts"]]
             if not all(isinstance(label, str) for label in labels) or not all(c.is_plausible for c in cuts):
                 raise ValueError("an entry is not one that the tuner could have written")
-            table.setdefault((device, jax_version), {})[call] = cuts
+            table.setdefault((device, back_end, jax_version), {})[call] = cuts
     except FileNotFoundError:
         return {}
     except NewerFileError:
@@ -191,10 +210,10 @@ def store(target_platform: str, tiles: Tiles) -> None:
             table = {}
         if not tiles:
             return
-        table.setdefault((device_name(target_platform), jax.__version__), {}).update(tiles)
+        table.setdefault(_key(target_platform), {}).update(tiles)
         entries = [
-            {"device": device, "jax": version, "call": call, "cuts": list(map(dataclasses.asdict, cuts))}
-            for (device, version), calls in table.items()
+            dict(zip(_LABELS, (*key, call), strict=True), cuts=list(map(dataclasses.asdict, cuts)))
+            for key, calls in table.items()
             for call, cuts in calls.items()
         ]
         draft = path.with_suffix(".draft")

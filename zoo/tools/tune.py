@@ -100,8 +100,8 @@ def tune(fn: Callable[..., Any] | str, /, *args: Any, max_seconds: float = 30, *
 
     The search doubles and halves one side at a time. A candidate is skipped if it does not compile, or if
     its values differ from those of the default tiles. The default stays unless a candidate is reliably 5%
-    faster. The winner is stored for this device, version of JAX, and each kernel's shapes, types and options,
-    in `tiles.json` in your cache folder, or in the folder that `ZOO_CACHE_DIR` names.
+    faster. The winner is stored for this device, back end and version of JAX, and each kernel's shapes, types
+    and options, in `tiles.json` in your cache folder, or in the folder that `ZOO_CACHE_DIR` names.
 
     Args:
         fn: An operator or its name, a function under `zoo.tiled`, or any function that calls those, such
