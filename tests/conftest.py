@@ -26,7 +26,7 @@ from jax.experimental.pallas import tpu as pltpu
 from tests import rotation
 
 # `make test-released` names its file, which runs it all the same.
-collect_ignore = ["released"]
+collect_ignore = ["released/test_notebooks.py"]
 
 
 def pytest_collection_finish():

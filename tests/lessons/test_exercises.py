@@ -1,6 +1,7 @@
 """Each exercise is answered as a learner would: as source, run after the notebook's own imports."""
 
 import ast
+import json
 import os
 import re
 import runpy
@@ -21,6 +22,8 @@ WRONG = [runpy.run_path(path) for path in sorted(Path(__file__).parent.glob("mis
 MISTAKES = [mistake for lesson in WRONG for mistake in lesson["MISTAKES"]]
 # Answers that are not an edit of the solution: (exercise, source, what the learner must be told).
 EVASIONS = [evasion for lesson in WRONG for evasion in lesson.get("EVASIONS", [])]
+# The solutions of the first release, which stand for the answers in learners' notebooks.
+RELEASED = json.loads((Path(__file__).parents[1] / "released/0.1.0/solutions.json").read_bytes())
 
 
 def named(rows):
@@ -60,6 +63,13 @@ def test_solution_passes(number, attempt, stub):
     verdict = attempt(find(number).source)
     assert verdict.status == "passed", verdict.details
     assert re.findall(r"^def .*", stub, re.MULTILINE)[-1] in find(number).source
+
+
+@pytest.mark.parametrize("number", RELEASED, ids=named(RELEASED))
+def test_a_released_number_keeps_its_meaning(number, attempt):
+    if RELEASED[number] != find(number).source:  # or the test above has tried it
+        verdict = attempt(RELEASED[number])
+        assert verdict.status == "passed", verdict.details
 
 
 @pytest.mark.parametrize("number", NUMBERS, ids=named(NUMBERS))

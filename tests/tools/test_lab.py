@@ -13,6 +13,7 @@ from zoo.tools.extras import MissingExtraError
 from zoo.tools.lab import MANIFEST, Copied, copy_lessons, open_lab
 
 ONE, TWO = "1-stage/01-one.ipynb", "1-stage/02-two.ipynb"
+NEW = "1-stage/01-one-new.ipynb"
 
 
 @pytest.fixture
@@ -49,14 +50,38 @@ def test_an_upgrade_updates_untouched_files_and_keeps_changed_ones(source, folde
     (folder / ONE).write_text("my answers")
     for edition in ("second edition", "third edition"):
         upgrade(source, edition)
-        assert copy_lessons(folder) == Copied([], [TWO], [ONE])
-        assert [(folder / name).read_text() for name in (ONE, TWO)] == ["my answers", edition]
+        assert copy_lessons(folder) == Copied([], [TWO], [ONE], {ONE: NEW})
+        assert [(folder / name).read_text() for name in (ONE, NEW, TWO)] == ["my answers", edition, edition]
+
+
+def test_a_newer_version_comes_only_when_there_is_one_and_only_once(source, folder):
+    copy_lessons(folder)
+    (folder / ONE).write_text("my answers")
+    assert copy_lessons(folder) == Copied([], [], [ONE])
+    upgrade(source)
+    copy_lessons(folder)
+    (folder / NEW).unlink()
+    assert copy_lessons(folder) == Copied([], [], [ONE]) and not (folder / NEW).exists()
+
+
+def test_answers_in_the_newer_version_are_kept_too(source, folder, monkeypatch, capsys):
+    monkeypatch.setattr(lab, "_serve", lambda options: 0)
+    for name in (ONE, NEW):
+        open_lab(folder)
+        (folder / name).write_text(f"my answers in {name}")
+        upgrade(source, f"the edition after {name}")
+    open_lab(folder)
+    assert (
+        f"Kept your version of {ONE}. A newer one is beside it: 01-one-new-2.ipynb" in capsys.readouterr().out
+    )
+    assert [(folder / name).read_text() for name in (ONE, NEW)] == [f"my answers in {x}" for x in (ONE, NEW)]
+    assert (folder / "1-stage/01-one-new-2.ipynb").read_text() == (source / ONE).read_text()
 
 
 def test_a_file_that_was_there_first_is_kept(source, folder):
     (folder / ONE).parent.mkdir(parents=True)
     (folder / ONE).write_text("mine")
-    assert copy_lessons(folder) == Copied([TWO], [], [ONE])
+    assert copy_lessons(folder) == Copied([TWO], [], [ONE], {ONE: NEW})
     assert copy_lessons(folder).kept == [ONE]
     assert (folder / ONE).read_text() == "mine"
 
@@ -72,9 +97,9 @@ def test_a_damaged_manifest_loses_nothing(source, folder, damage):
     copy_lessons(folder)
     (folder / ONE).write_text("my answers")
     (folder / MANIFEST).write_bytes(damage)
-    assert copy_lessons(folder) == Copied([], [], [ONE])
+    assert copy_lessons(folder) == Copied([], [], [ONE], {ONE: NEW})
     upgrade(source)
-    assert copy_lessons(folder) == Copied([], [TWO], [ONE])
+    assert copy_lessons(folder) == Copied([], [TWO], [ONE], {ONE: NEW})
     assert (folder / ONE).read_text() == "my answers"
 
 

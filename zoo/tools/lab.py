@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import importlib.resources
+import itertools
 import json
 import os
 import sys
@@ -11,7 +12,7 @@ from pathlib import Path
 
 from zoo.tools.extras import require
 
-# The hash of each file as it was copied out. A file that still has it holds none of the learner's work.
+# The hash of each file as it was last handed out. A file that still has it holds none of the learner's work.
 MANIFEST = ".zoo-lessons.json"
 _MANIFEST_VERSION = 1
 
@@ -26,6 +27,8 @@ class Copied:
     added: list[str]
     updated: list[str]
     kept: list[str]
+    # For a kept file that has a newer version, where that now lies.
+    beside: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
 def originals() -> Path:
@@ -39,7 +42,10 @@ def _shipped() -> list[str]:
 
 
 def copy_lessons(folder: Path) -> Copied:
-    """Bring the folder's lessons up to date, and leave alone every file that the learner changed."""
+    """Bring the folder's lessons up to date, and leave alone every file that the learner changed.
+
+    The newer version of such a file is put beside it, once, so that the learner may delete it.
+    """
     source = originals()
     if folder.resolve().is_relative_to(source):
         raise ValueError(f"{folder} is where the originals are kept. Name another folder for your copy.")
@@ -61,7 +67,8 @@ def copy_lessons(folder: Path) -> Copied:
                 copied.updated.append(name)
             else:
                 copied.kept.append(name)
-                continue
+                if hashes.get(name) != _hash(original):
+                    copied.beside[name] = _write_beside(folder, name, original, hashes)
             hashes[name] = _hash(original)
         _write(
             folder / MANIFEST, json.dumps({"version": _MANIFEST_VERSION, "files": hashes}, indent=1).encode()
@@ -72,6 +79,23 @@ def copy_lessons(folder: Path) -> Copied:
             "Name a folder that you can write to."
         ) from error
     return copied
+
+
+def _write_beside(folder: Path, name: str, original: bytes, hashes: dict[str, str]) -> str:
+    """Write under the first name that holds nothing of the learner's, and give that name."""
+    stem, suffix = name.rsplit(".", 1)
+    names = (f"{stem}-new{'' if n == 1 else f'-{n}'}.{suffix}" for n in itertools.count(1))
+    other = next(x for x in names if _is_free(folder / x, {hashes.get(x), _hash(original)}))
+    _write(folder / other, original)
+    hashes[other] = _hash(original)
+    return other
+
+
+def _is_free(path: Path, ours: set[str | None]) -> bool:
+    """Whether nothing is there, or a plain file with one of our hashes."""
+    if not os.path.lexists(path):
+        return True
+    return path.is_file() and not path.is_symlink() and _hash(path.read_bytes()) in ours
 
 
 def _hash(content: bytes) -> str:
@@ -113,7 +137,10 @@ def open_lab(folder: Path, *, browser: bool = True, port: int | None = None) -> 
     copied = copy_lessons(folder)
     print(f"The lessons are in {folder}: {len(copied.added)} files added, {len(copied.updated)} updated.")
     for name in copied.kept:
-        print(f"Kept your version of {name}. For a fresh copy, rename it and run this again.")
+        advice = "For a fresh copy, rename it and run this again."
+        if name in copied.beside:
+            advice = f"A newer one is beside it: {Path(copied.beside[name]).name}"
+        print(f"Kept your version of {name}. {advice}")
     print("Starting JupyterLab. Press Ctrl-C twice to stop it.", flush=True)
 
     first_lesson = next(name for name in _shipped() if name.endswith(".ipynb"))
