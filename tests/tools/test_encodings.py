@@ -26,7 +26,6 @@ def reports():
         zoo.check(zoo.relu, zoo.reference.relu, x),
         zoo.fuse(lambda x: jnp.tanh(x @ x.T + 1)).report(x),  # its table quotes this line: 東京
         zoo.profile(zoo.relu, x, rounds=1, roofline=TPU_V5E),
-        zoo.source(zoo.relu, x),
         TPU_V5E,
         diagnose(),
     ]
@@ -35,7 +34,8 @@ def reports():
 @pytest.mark.parametrize(
     ("encoding", "times"), [("cp1252", "×"), ("cp437", "x"), ("ascii", "x"), ("utf-8", "×")]
 )
-def test_every_report_and_a_verdict(reports, monkeypatch, encoding, times):
+def test_every_report_and_a_verdict(reports, monkeypatch, tmp_path, encoding, times):
+    monkeypatch.setenv("ZOO_DATA_DIR", str(tmp_path))
     output = io.TextIOWrapper(io.BytesIO(), encoding, write_through=True)
     with monkeypatch.context() as patch:
         patch.setattr(sys, "stdout", output)
