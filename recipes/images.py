@@ -57,8 +57,9 @@ def _decoding(path: Path) -> Iterator[None]:
 def to_eight_bits(image: Image.Image) -> Image.Image:
     """Any of Pillow's modes as L or RGB, or as LA or RGBA if some pixel is transparent."""
     if image.mode[0] in "IF":  # Pillow's own conversion would turn everything above 255 white
-        spare = _bits(image) - 8
-        return Image.fromarray((np.asarray(image) >> spare).astype(np.uint8))
+        values = np.asarray(image)
+        spare = _bits(image, values) - 8
+        return Image.fromarray((values >> spare).astype(np.uint8))
     mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
     result = image.convert(f"{mode}A" if image.has_transparency_data else mode)
     if result.mode != mode and result.getchannel("A").getextrema() == (255, 255):
@@ -69,12 +70,11 @@ def to_eight_bits(image: Image.Image) -> Image.Image:
     return result
 
 
-def _bits(image: Image.Image) -> int:
+def _bits(image: Image.Image, values: np.ndarray) -> int:
     """How many bits of each pixel are in use, in an image that has room for more than 8."""
     if image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM"):
         return 12 if getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample) == (12,) else 16
     # Nothing says what white is in 32 bits. Programs put pictures of 8 or 16 bits there without scaling them.
-    values = np.asarray(image)
     if image.mode == "I" and values.min() >= 0:
         if values.max() < 2**8:
             return 8

@@ -13,13 +13,13 @@ from typing import Any, NoReturn
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
 
-from recipes.models.checkpoint import Checkpoint
+from recipes.models.checkpoint import TEMPLATE, Checkpoint
 from recipes.models.tokenizer import special_tokens
 from recipes.text_files import read_text
 
 Messages = Sequence[Mapping[str, str]]
 ROLES = ("system", "user", "assistant")
-TEMPLATE, SETTINGS = "chat_template.jinja", "tokenizer_config.json"
+SETTINGS = "tokenizer_config.json"
 
 
 class ChatTemplate:
@@ -42,10 +42,10 @@ class ChatTemplate:
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
         sandbox.filters["tojson"] = lambda x, **options: json.dumps(x, **{"ensure_ascii": False} | options)
-        names: dict[str, Any] = {**special_tokens(settings)}
+        names: dict[str, Any] = {**special_tokens(settings), "tools": None, "documents": None}
         names |= {"raise_exception": _refuse, "strftime_now": lambda f: datetime.datetime.now().strftime(f)}
         try:
-            self._template = sandbox.from_string(source, names | {"tools": None, "documents": None})
+            self._template = sandbox.from_string(source, names)
         except Exception as error:
             raise ValueError(f"Cannot read the model's chat template: {error}") from error
         self._special = [t.content for t in tokenizer.get_added_tokens_decoder().values() if t.special]

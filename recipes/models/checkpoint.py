@@ -37,6 +37,7 @@ except ModuleNotFoundError as missing:
     raise missing_extra(missing) from None
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+GENERATION, TEMPLATE = "generation_config.json", "chat_template.jinja"
 _ADVICE = "Check the name and your connection, or give a folder that holds the model."
 
 
@@ -119,8 +120,8 @@ class Checkpoint:
 
     def end_tokens(self) -> frozenset[int]:
         """The tokens that end a text: those of generation_config.json, or else those of config.json."""
-        for file in filter(self.has, ["generation_config.json", "config.json"]):
-            value = self.settings(file).get("eos_token_id")
+        for file in (GENERATION, "config.json"):
+            value = self.optional_settings(file).get("eos_token_id")
             if value is not None:
                 ids = value if isinstance(value, list) else [value]
                 if any(type(token) is not int for token in ids):

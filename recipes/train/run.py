@@ -184,7 +184,8 @@ class Run(Generic[Settings]):
         """Go back to the checkpoint, now that it has been read, and give the metrics up to it."""
         with self._writing(self.folder.path):
             self.folder.tidy()
-            self._write_settings(inputs)
+            if self.resume:  # a new run wrote them when it claimed the folder
+                self._write_settings(inputs)
             return self.folder.rewind_metrics(done)
 
     def _write_settings(self, inputs: dict[str, str]) -> None:

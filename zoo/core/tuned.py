@@ -23,9 +23,8 @@ from zoo.backends.cache import cache_folder
 from zoo.backends.lowering import NATIVE, RUNNER
 from zoo.core.config import settings
 
-VERSION = (
-    2  # version 1 named no back end: its tiles are for the grid runner, or for JAX's own on an accelerator
-)
+# Version 1 named no back end: its tiles are for the grid runner, or for JAX's own on an accelerator.
+VERSION = 2
 PALLAS = "pallas"  # JAX's own back end for a TPU or GPU
 _LABELS = ("device", "backend", "jax", "call")
 

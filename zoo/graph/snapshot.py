@@ -25,6 +25,9 @@ class _Container(NamedTuple):
     structure: Any  # of one level
     children: tuple[int, ...]  # their places among the objects
 
+    def build(self, objects: Sequence[Any]) -> Any:
+        return self.structure.unflatten(objects[n] for n in self.children)
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +71,7 @@ class Snapshot:
         objects, arrays = list(known), iter(self.arrays)
         for entry in self.entries:
             if isinstance(entry, _Container):
-                objects.append(entry.structure.unflatten(objects[n] for n in entry.children))
+                objects.append(entry.build(objects))
             else:
                 objects.append(next(arrays) if entry is None else entry.value)
         return objects
@@ -101,7 +104,7 @@ class Snapshot:
         for n, after in changed.items():
             entry = self.entries[n]
             assert isinstance(entry, _Container)
-            _overwrite(objects[n], entry.structure.unflatten(objects[k] for k in entry.children), after)
+            _overwrite(objects[n], entry.build(objects), after)
         return result
 
 

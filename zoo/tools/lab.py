@@ -56,13 +56,12 @@ def copy_lessons(folder: Path) -> Copied:
     try:
         for name in _shipped():
             path, original = folder / name, (source / name).read_bytes()
-            present = _hash(path.read_bytes()) if path.is_file() else None
             if not os.path.lexists(path):
                 _write(path, original)
                 copied.added.append(name)
-            elif present == _hash(original):
+            elif path.is_file() and path.read_bytes() == original:
                 pass
-            elif present and present == hashes.get(name) and not path.is_symlink():
+            elif _is_free(path, {hashes.get(name)}):
                 _write(path, original)
                 copied.updated.append(name)
             else:

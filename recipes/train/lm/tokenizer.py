@@ -8,13 +8,12 @@ from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from recipes.models.checkpoint import Checkpoint
+from recipes.models.checkpoint import TEMPLATE, Checkpoint
 from recipes.models.tokenizer import start_tokens
 from recipes.text_files import read_text
 from recipes.train.folder import VERSION
 
 END = "<|endoftext|>"
-TEMPLATE = "chat_template.jinja"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from recipes.models import decoder
-from recipes.models.checkpoint import Checkpoint
+from recipes.models.checkpoint import GENERATION, Checkpoint
 from recipes.models.layers import Params
 from recipes.train.hosts import say
 from recipes.train.lm import model
@@ -23,8 +23,6 @@ from recipes.train.lm.settings import CONTEXT, Settings
 from recipes.train.lm.step import State, optimizer, update
 from recipes.train.lm.tokenizer import Vocabulary
 from recipes.train.run import Metrics, Run
-
-GENERATION = "generation_config.json"
 
 
 def train(run: Run[Settings]) -> State:
