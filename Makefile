@@ -1,7 +1,7 @@
 # Each target installs what it needs. CONTRIBUTING.md says what they are for.
 
 PYTHON ?= python3
-# The newest JAX that the zoo takes, and the TPU and GPU compilers that go with it, need Python 3.12 or later.
+# The newest JAX that the zoo takes, the TPU's compiler and jax-triton need Python 3.12 or later.
 NEWER_PYTHON ?= $(firstword $(foreach v,3.12 3.13,$(shell PYENV_VERSION=$(v) python$(v) -c 'import sys; print(sys.executable)' 2>/dev/null)))
 
 BIN := .venv/bin
@@ -9,7 +9,7 @@ INSTALL := -m pip install --quiet --constraint constraints.txt
 INPUTS := pyproject.toml constraints.txt
 PYTEST := -m pytest --quiet --numprocesses auto --maxprocesses 4 $(PYTEST_ARGS)
 
-.PHONY: lab test quick lint parity compile compile-gpu test-newest test-all-cases test-released docs test-site serve-docs bench
+.PHONY: lab test quick lint parity compile compile-gpu test-cuda test-newest test-all-cases test-released docs test-site serve-docs bench
 
 lab: .venv/has-all
 	$(BIN)/zoo lab $(LAB_ARGS)
@@ -32,12 +32,16 @@ parity: .venv/has-dev .venv/has-peers
 compile: .venv/has-all .venv-compile/ready
 	$(BIN)/zoo compile
 
-compile-gpu: .venv/has-all .venv-compile-gpu/ready
-	$(BIN)/zoo compile --chip h100 --env .venv-compile-gpu
+compile-gpu: .venv/has-all .venv/has-gpu
+	$(BIN)/zoo compile --chip h100
 	$(BIN)/zoo compile --chip v5e --chip v6e --lower-only
 
+test-cuda: .venv-cuda/ready
+	.venv-cuda/bin/python $(PYTEST) --dist worksteal tests/backends/gpu/test_launch.py
+
 test-newest: .venv-newest/ready
-	.venv-newest/bin/python $(PYTEST) --dist worksteal tests/backends tests/core tests/tools/test_check.py tests/tools/test_explain.py
+	.venv-newest/bin/python $(PYTEST) --dist worksteal --ignore tests/backends/gpu/test_lessons.py \
+		tests/backends tests/core tests/tools/test_check.py tests/tools/test_explain.py
 	.venv-newest/bin/python $(PYTEST) --dist worksteal -m "not slow" tests/ops/test_registry.py
 
 test-all-cases: export ZOO_CASE_STRIDE := 1
@@ -45,6 +49,7 @@ test-all-cases: export ZOO_DEFAULT_XLA_FLAGS := 1
 test-all-cases: .venv/has-dev .venv/has-peers
 	$(BIN)/python $(PYTEST) --dist worksteal \
 		tests/ops/test_registry.py::test_values_and_gradients_match_the_reference \
+		tests/ops/test_registry.py::test_the_triton_source_gives_the_right_values \
 		tests/parity/test_operators.py::test_kernel_matches_torch
 
 test-released: .venv/has-dev
@@ -72,16 +77,15 @@ $(BIN)/python:
 	$(BIN)/python $(INSTALL) --editable ".[$*]"
 	@touch $@
 
-GPU_COMPILER := jax-cuda13-plugin nvidia-cuda-nvcc nvidia-nvvm
-
 # libtpu gets an environment of its own, which only `zoo compile` starts: see docs/accelerators.md.
 # A failed install is removed, or `zoo compile` would take it for the compilers.
-.venv-compile/ready: PACKAGES := --constraint constraints-compilers.txt "jax[tpu]" $(GPU_COMPILER)
-.venv-compile-gpu/ready: PACKAGES := --constraint constraints-compilers.txt $(GPU_COMPILER)
-.venv-compile/ready .venv-compile-gpu/ready: constraints-compilers.txt
-.venv-newest/ready: PACKAGES := hypothesis pytest pytest-xdist
-.venv-compile/ready .venv-compile-gpu/ready .venv-newest/ready: $(INPUTS)
+.venv-compile/ready: PACKAGES := --editable ".[gpu]" "jax[tpu]"
+.venv-newest/ready: PACKAGES := --editable ".[gpu]" hypothesis pytest pytest-xdist
+.venv-cuda/ready: PACKAGES := --editable ".[gpu]" jax-cuda13-plugin pytest pytest-xdist
+.venv-cuda/ready: INSTALL := -m pip install --quiet --constraint constraints-cuda.txt
+.venv-cuda/ready: constraints-cuda.txt
+.venv-compile/ready .venv-cuda/ready .venv-newest/ready: $(INPUTS)
 	@test -n "$(NEWER_PYTHON)" || { echo "Python 3.12 or 3.13 is needed. Name it: make NEWER_PYTHON=/path/to/python"; exit 1; }
 	$(NEWER_PYTHON) -m venv $(@D)
-	$(@D)/bin/python $(INSTALL) --editable . $(PACKAGES) || { rm -r $(@D); exit 1; }
+	$(@D)/bin/python $(INSTALL) $(PACKAGES) || { rm -r $(@D); exit 1; }
 	@touch $@

@@ -1,5 +1,6 @@
 import gc
 import importlib.metadata
+import importlib.util
 import os
 import tempfile
 
@@ -42,6 +43,11 @@ def pytest_terminal_summary(terminalreporter):
         terminalreporter.line(
             f"Operator cases: ZOO_CASE_STRIDE={rotation.STRIDE} ZOO_CASE_OFFSET={rotation.OFFSET}"
         )
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("triton") and not importlib.util.find_spec("triton"):
+        pytest.skip("Triton is not installed. It has wheels only for Linux.")
 
 
 @pytest.fixture

@@ -11,11 +11,12 @@ import pytest
 import zoo
 from zoo import cli
 from zoo.backends.cpu import machine
+from zoo.backends.extras import MissingExtraError, require
 from zoo.core import registry
 from zoo.core.cases import Case, Cases, normal
 from zoo.core.target import emulated
 from zoo.tools import chips, doctor
-from zoo.tools.extras import MissingExtraError, require
+from zoo.tools import compile as compiler
 from zoo.tools.verify import check_case
 
 EXAMPLE = Path(__file__).parent.parent / "examples" / "block_conv2d"
@@ -151,14 +152,14 @@ def test_compile_explains_a_function_in_a_file(zoo_command, tmp_path, monkeypatc
     file.write_text(
         "import jax, zoo\n"
         "print('this must not spoil the JSON')\n"
-        "def kernel(x_ref, out_ref): out_ref[...] = x_ref[...] + 1\n"
+        "def kernel(x_ref, out_ref): out_ref[...] = jax.numpy.sort(x_ref[...]) + 1\n"
         "def add_one(x): return zoo.pallas_call(kernel, jax.ShapeDtypeStruct(x.shape, x.dtype))(x)\n"
     )
     call = ["compile", f"{file}:add_one", "--shape", "3x5", "--lower-only", "--chip", "v5e", "--chip", "h100"]
     code, out, err = zoo_command(*call, "--json")
     tpu, gpu = json.loads(out)["results"]
-    assert code == 1 and tpu["error"] is None and "(3, 5)" in gpu["cause"] and "compilers did not run" in err
-    assert "Fix: Round the tile up" in zoo_command(*call)[1]
+    assert code == 1 and "TPU" in tpu["cause"] and "GPU" in gpu["cause"] and "compilers did not run" in err
+    assert "Fix: Sort before the launch" in zoo_command(*call)[1]
     assert "has no cases" in zoo_command("check", f"{file}:add_one")[2]
     assert "no function called add_two" in zoo_command("tune", f"{file}:add_two")[2]
 
@@ -177,6 +178,25 @@ def test_compile_starts_its_worker_offline_and_survives_a_crash(zoo_command, sma
     assert {f"{name}={value}" for name, value in chips.OFFLINE.items()} <= set(
         (tmp_path / "env").read_text().split()
     )
+
+
+@pytest.mark.triton
+def test_compile_reports_each_kernel_on_a_gpu(zoo_command):
+    call = ["compile", "matmul", "--shape", "256x256", "--shape", "256x256", "--chip", "a10"]
+    code, out, _ = zoo_command(*call)
+    assert (
+        code == 0 and "matmul: 8 programs of 4 warps, 49.2 kB of shared memory, no spills, mma, loads" in out
+    )
+    (kernel,) = json.loads(zoo_command(*call, "--lower-only", "--json")[1])["results"][0]["kernels"]
+    assert (kernel["programs"], kernel["shared_memory"]) == (8, None)
+
+
+def test_doctor_says_which_route_a_gpu_has(monkeypatch):
+    for has_extra, is_old, status in [(True, False, "ok"), (False, True, "note"), (False, False, "problem")]:
+        monkeypatch.setattr(doctor.launch, "has_jax_triton", lambda has_extra=has_extra: has_extra)
+        monkeypatch.setattr(doctor.fallback, "IS_AVAILABLE", is_old)
+        finding = doctor.gpu_finding()
+        assert finding.status == status and (".[gpu]" in finding.fix) != has_extra
 
 
 def test_doctor_reports_a_healthy_installation(zoo_command):
@@ -257,7 +277,7 @@ def test_the_worked_example(zoo_command, site):
     )
     assert code == 0 and "2 passed" in out
     op = registry.find("block_conv2d")
-    assert "custom_call" in chips.lower(op, op.cases.benchmarks[0], chips.CHIPS["h100"]).as_text()
+    assert compiler.compile_all(compiler.plan([op], ["h100"])[:1], {})[0].kernels
     for platform, cap in [("cpu", 8), ("tpu", None), ("gpu", None)]:
         with emulated(platform).pinned():
             assert len(check_case(op, op.cases.checks[0].using(max_tile=cap)).comparisons) == 3

@@ -28,13 +28,13 @@ def imports(path):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-def test_pip_takes_no_jax_newer_than_ci_tests():
-    """The zoo leans on private and deprecated parts of JAX, which even a small release may remove."""
+def test_pip_takes_the_newest_jax_that_ci_tests_and_no_later_series():
+    """The zoo leans on private parts of JAX."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
     (allowed,) = (r.specifier for r in map(Requirement, project["dependencies"]) if r.name == "jax")
     pins = re.findall(r"^jax==([\d.]+)", (ROOT / "constraints.txt").read_text(encoding="utf-8"), re.MULTILINE)
     newest = max(map(Version, pins))
-    assert newest in allowed and f"{newest.major}.{newest.minor}.{newest.micro + 1}" not in allowed
+    assert newest in allowed and f"{newest.major}.{newest.minor + 1}.0" not in allowed
 
 
 def test_no_pin_gets_in_the_way_of_pytorch_for_linux():

@@ -10,7 +10,7 @@ import griffe
 
 import zoo
 from zoo.core.registry import Operator, operators
-from zoo.tools.chips import CHIPS
+from zoo.tools.chips import CHIPS, DEFAULT_CHIPS
 from zoo.tools.plots import plot_tiles
 
 _CATALOGUE = """# Operators
@@ -82,7 +82,7 @@ def _tiling(op: Operator, folder: Path) -> str:
 
 
 def _targets(op: Operator) -> str:
-    chips = ", ".join(chip.title for chip in CHIPS.values())
+    chips = ", ".join(CHIPS[name].title for name in DEFAULT_CHIPS)
     if devices := op.cases.benchmarks[0].devices:
         chips += f", on a mesh of {devices} devices. [Several devices](../collectives.md) shows it in use"
     passes = "Forward and backward, it" if op.cases.benchmarks[0].grad else "It has no gradient, and"

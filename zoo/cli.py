@@ -13,6 +13,7 @@ from typing import Annotated, Any
 import jax
 import typer
 
+from zoo.backends.extras import MissingExtraError
 from zoo.core import arguments, registry
 from zoo.core.cases import Case
 from zoo.core.config import TARGETS, config
@@ -20,10 +21,9 @@ from zoo.tools import compile as compiler
 from zoo.tools import plugins
 from zoo.tools.bench import bench_case
 from zoo.tools.calls import parse_case
-from zoo.tools.chips import CHIPS, with_backward
+from zoo.tools.chips import CHIPS, DEFAULT_CHIPS, with_backward
 from zoo.tools.console import err, out, print_json, progress, report
 from zoo.tools.doctor import diagnose
-from zoo.tools.extras import MissingExtraError
 from zoo.tools.new import write_package
 from zoo.tools.progress import course, next_lesson
 from zoo.tools.tables import metric, rich_table
@@ -184,7 +184,9 @@ def compile_operators(
     options: Options = None,
     dtype: Dtype = None,
     grad: Grad = False,
-    chip: Annotated[list[str] | None, typer.Option(help=f"{', '.join(CHIPS)}. Without any, all.")] = None,
+    chip: Annotated[
+        list[str] | None, typer.Option(help=f"{', '.join(CHIPS)}. Without any, the first three.")
+    ] = None,
     lower_only: Annotated[bool, typer.Option("--lower-only", help="Do not run the real compilers.")] = False,
     env: Annotated[
         Path | None, typer.Option(help="The environment with the compilers. By default .venv-compile.")
@@ -193,7 +195,7 @@ def compile_operators(
     as_json: AsJson = False,
 ) -> None:
     """Compile for TPU and GPU, with neither. Without --shape, each realistic case, forward and backward."""
-    given, chips = _given_case(shapes, options, dtype), chip or list(CHIPS)
+    given, chips = _given_case(shapes, options, dtype), chip or list(DEFAULT_CHIPS)
     if given is None:
         if dtype is not None:
             arguments.one_of("--dtype", dtype, arguments.FLOAT_TYPES)
@@ -203,11 +205,15 @@ def compile_operators(
             planned = compiler.plan_call(plugins.function(names[0]), given.using(grad=grad), chips)
     else:
         raise ValueError("--shape describes one call, so name one operator or one FILE.py:FUNCTION.")
-    python = None if lower_only else compiler.find_compilers(env)
-    if python is None:
+    pythons = {} if lower_only else compiler.find_pythons(env)
+    if any(CHIPS[name].platform not in pythons for name in chips):
         err.print(compiler.LOWERED_ONLY + ("" if lower_only else f" {compiler.HOW_TO_INSTALL}"))
     with progress(len(planned)) as advance:
-        builds = compiler.compile_all(planned, python, processes=jobs, done=lambda b: advance(b.operator))
+        builds = compiler.compile_all(planned, pythons, processes=jobs, done=lambda b: advance(b.operator))
+    for build in builds:
+        if build.kernels and not as_json:
+            lines = [f"{build.operator}, {build.case} ({build.dtype}) on {build.chip}"]
+            out.print("\n  ".join([*lines, *(kernel.summary for kernel in build.kernels)]), soft_wrap=True)
     report(builds, lambda b: f"{b.case} ({b.dtype}) on {b.chip}:\n{b.explanation}", as_json)
 
 

@@ -155,7 +155,7 @@ def _bucket(count: int) -> int:
 
 
 def _whole_tiles(matrix: Any) -> Any:
-    """Add rows of zeros, once. A GPU would pad GPT-2's 50,257 rows in a fresh copy for each token."""
+    """Add rows of zeros, once, so that whole tiles cover even GPT-2's 50,257 rows."""
     rows, is_4_bit = matrix.shape[0], getattr(matrix, "bits", None) == 4
     if rows < _HEAD_TILE or rows % _HEAD_TILE == 0:
         return matrix

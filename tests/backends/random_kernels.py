@@ -30,10 +30,10 @@ LENGTHS = [1, 2, 3, 4, 7, 8, 9, 16, 17, 33, 40]
 LARGEST = 6000
 
 
-def on_both(call, *args):
-    """Pairs of results, native first."""
+def on_both(call, *args, ours="native"):
+    """Pairs of results: from one of our compilers, and from the grid runner."""
     results = []
-    for target in ("native", "runner"):
+    for target in (ours, "runner"):
         with zoo.config(target=target):
             results.append([np.asarray(x) for x in jax.tree.leaves(call(*args))])
     return [(widened(a), widened(b)) for a, b in zip(*results, strict=True)]
@@ -44,8 +44,8 @@ def widened(x):
     return x.astype(np.float32) if x.dtype == jnp.bfloat16 else x
 
 
-def assert_same_on_both(call, *args):
-    for ours, theirs in on_both(call, *args):
+def assert_same_on_both(call, *args, **options):
+    for ours, theirs in on_both(call, *args, **options):
         np.testing.assert_array_equal(ours, theirs, strict=True)
 
 
@@ -201,8 +201,8 @@ class Body:
         return self.pick([before, ref[...], small(before + ref[...])])
 
 
-def launch(seed):
-    """A function, and arrays to call it on."""
+def launch(seed, masks_padding=False):
+    """A function, and arrays to call it on. Padding is 0 on a GPU, so a comparison with one must mask it."""
     random = np.random.default_rng(seed)
     block = tuple(int(random.choice(LENGTHS[: 11 if n < 2 else 4])) for n in range(random.integers(1, 4)))[
         ::-1
@@ -227,7 +227,11 @@ def launch(seed):
         step = sum(pl.program_id(n) * math.prod(grid[n + 1 :]) for n in range(len(grid)))
         pl.when(step == 0 if seed % 3 == 0 else True)(lambda: scratch.set(jnp.ones((16, 16)), ...))
         copy_ref[...] = x_ref[...]
-        for ref, value in zip(out_refs, results(x_ref[...], y_ref[...], step, scratch), strict=True):
+        x, y = x_ref[...], y_ref[...]
+        for n in range(len(grid) * masks_padding):
+            inside = pl.program_id(n) * block[n] + lax.broadcasted_iota(jnp.int32, block, n) < shape[n]
+            x, y = (jnp.where(inside, tile, jnp.zeros_like(tile)) for tile in (x, y))
+        for ref, value in zip(out_refs, results(x, y, step, scratch), strict=True):
             ref[...] = value
 
     tiles = [jax.ShapeDtypeStruct(block, x.dtype) for x in arrays]

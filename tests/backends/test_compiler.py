@@ -1,4 +1,4 @@
-"""The native back end gives what the grid runner gives."""
+"""Our compilers give what the grid runner gives."""
 
 import itertools
 import os
@@ -17,18 +17,18 @@ from tests.backends.random_kernels import assert_same_on_both, on_both
 SEEDS = range(int(os.environ.get("ZOO_RANDOM_KERNELS", "60")))
 
 
-def in_one_kernel(fn, *args):
+def in_one_kernel(fn, *args, ours="native"):
     def kernel(*refs):
         for ref, y in zip(refs[len(args) :], fn(*(ref[...] for ref in refs[: len(args)])), strict=True):
             ref[...] = y
 
-    return on_both(zoo.pallas_call(kernel, jax.eval_shape(fn, *args)), *args)
+    return on_both(zoo.pallas_call(kernel, jax.eval_shape(fn, *args)), *args, ours=ours)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_a_random_kernel(seed):
-    call, arrays = random_kernels.launch(seed)
-    assert_same_on_both(call, *arrays)
+def test_a_random_kernel(seed, compiler):
+    call, arrays = random_kernels.launch(seed, masks_padding=compiler != "native")
+    assert_same_on_both(call, *arrays, ours=compiler)
 
 
 def all_pairs(values, dtype):
@@ -61,7 +61,7 @@ INTEGER_TYPES = ["int8", "uint8", "int16", "uint16", "int32", "uint32"]
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 @pytest.mark.filterwarnings("ignore:overflow")
-def test_arithmetic_on_floats_is_exact(dtype):
+def test_arithmetic_on_floats_is_exact(dtype, compiler):
     def fn(x, y):
         unary = [
             lax.neg,
@@ -90,16 +90,18 @@ def test_arithmetic_on_floats_is_exact(dtype):
         converted = [x.astype(name) for name in [*INTEGER_TYPES, "bool", "bfloat16", "float16", "float32"]]
         return [f(x) for f in unary] + [f(x, y) for f in binary] + converted
 
-    for n, (ours, theirs) in enumerate(in_one_kernel(fn, *all_pairs(FLOATS, dtype))):
+    for n, (ours, theirs) in enumerate(in_one_kernel(fn, *all_pairs(FLOATS, dtype), ours=compiler)):
         np.testing.assert_array_equal(ours, theirs, f"result {n}", strict=True)
         is_number = theirs == theirs
+        if compiler != "native" and n in (14, 15):
+            is_number &= theirs != 0  # the interpreter's maximum is NumPy's, to which 0 and -0 are alike
         np.testing.assert_array_equal(
             np.signbit(ours[is_number]), np.signbit(theirs[is_number]), f"result {n}"
         )
 
 
 @pytest.mark.parametrize("dtype", INTEGER_TYPES)
-def test_arithmetic_on_integers_is_exact_and_never_traps(dtype):
+def test_arithmetic_on_integers_is_exact_and_never_traps(dtype, compiler):
     def fn(x, y):
         unary = [
             jnp.negative,
@@ -127,11 +129,11 @@ def test_arithmetic_on_integers_is_exact_and_never_traps(dtype):
 
     ends = np.iinfo(dtype)
     values = [0, 1, -1, 2, -3, 7, 8, 15, 16, 31, 32, 100, ends.min, ends.max]
-    for n, (ours, theirs) in enumerate(in_one_kernel(fn, *all_pairs(values, dtype))):
+    for n, (ours, theirs) in enumerate(in_one_kernel(fn, *all_pairs(values, dtype), ours=compiler)):
         np.testing.assert_array_equal(ours, theirs, f"result {n}", strict=True)
 
 
-def test_64_bit_types():
+def test_64_bit_types(compiler):
     def fn(x, n):
         return [
             jnp.exp(x),
@@ -146,7 +148,7 @@ def test_64_bit_types():
 
     with jax.enable_x64():
         x = np.random.default_rng(0).standard_normal((11, 20))
-        for ours, theirs in in_one_kernel(fn, x, 10**9 * np.arange(-2, 3)):
+        for ours, theirs in in_one_kernel(fn, x, 10**9 * np.arange(-2, 3), ours=compiler):
             np.testing.assert_allclose(ours, theirs, rtol=1e-12, strict=True)
 
 
@@ -171,13 +173,13 @@ def test_products_of_every_layout(shape, turned):
     np.testing.assert_array_equal(result, c + a @ b)
 
 
-def test_a_product_may_overwrite_its_own_factor():
+def test_a_product_may_overwrite_its_own_factor(compiler):
     def kernel(x_ref, out_ref):
         out_ref[...] = x_ref[...]
         out_ref[...] += out_ref[...] @ out_ref[...]
 
     x = np.random.default_rng(0).integers(-4, 5, (40, 40)).astype(np.float32)
-    with zoo.config(target="native"):
+    with zoo.config(target=compiler):
         np.testing.assert_array_equal(zoo.pallas_call(kernel, x)(x), x + x @ x)
 
 
@@ -190,35 +192,35 @@ def test_a_long_sum_does_not_lose_its_small_terms():
     np.testing.assert_allclose(total, 2**23 * 0.1, rtol=1e-5)
 
 
-def test_one_array_may_be_both_aliased_and_plain():
+def test_one_array_may_be_both_aliased_and_plain(compiler):
     def kernel(_, x_ref, out_ref):
         out_ref[...] = x_ref[...] + 1
 
     same, before = pl.BlockSpec((2,), lambda i: i), pl.BlockSpec((2,), lambda i: jnp.maximum(i - 1, 0))
     x, specs = jnp.arange(6.0), {"in_specs": [same, before], "out_specs": same}
     call = zoo.pallas_call(kernel, x, grid=3, input_output_aliases={0: 0}, **specs)
-    for ours, theirs in on_both(jax.jit(lambda x: call(y := 2 * x, y)), x):
+    for ours, theirs in on_both(jax.jit(lambda x: call(y := 2 * x, y)), x, ours=compiler):
         np.testing.assert_array_equal(ours, theirs)
         np.testing.assert_array_equal(ours, [1, 3, 1, 3, 5, 7])
 
 
-def test_a_loops_test_may_hold_several_reductions():
+def test_a_loops_test_may_hold_several_reductions(compiler):
     def fn(x):
         def goes_on(carry):
             return (carry[1].sum(0)[0] < 100 * x.max(0)[0]) & (carry[0] < 20)
 
         return [lax.while_loop(goes_on, lambda carry: (carry[0] + 1, 2 * carry[1]), (0, x))[1]]
 
-    ((ours, _),) = in_one_kernel(fn, jnp.ones((4, 8)))
+    ((ours, _),) = in_one_kernel(fn, jnp.ones((4, 8)), ours=compiler)
     np.testing.assert_array_equal(ours, 32)
 
 
-def test_an_outputs_padding_lasts_while_its_block_stays():
+def test_an_outputs_padding_lasts_while_its_block_stays(compiler):
     def kernel(out):
         out[...] = jnp.where(pl.program_id(0) % 2 == 0, 1, out[...] / out[...].sum())
 
     call = zoo.pallas_call(kernel, jnp.zeros(6), grid=4, out_specs=pl.BlockSpec((4,), lambda i: i // 2))
-    for result in on_both(call)[0]:
+    for result in on_both(call, ours=compiler)[0]:
         np.testing.assert_array_equal(result, 0.25)
 
 

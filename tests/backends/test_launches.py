@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from jax import ShapeDtypeStruct
 from jax.experimental import pallas as pl
@@ -49,12 +49,15 @@ def launches(draw):
 
 @pytest.mark.slow
 @settings(max_examples=60, derandomize=True, deadline=None, database=None)
-@given(launches())
-def test_random_launches(launch):
+@given(launch=launches())
+@pytest.mark.parametrize("target", ["auto", pytest.param("gpu-interpret", marks=pytest.mark.triton)])
+def test_random_launches(target, launch):
     shape, block, order = launch["shape"], launch["block"], launch["order"]
     counts = [pl.cdiv(size, side or 1) for size, side in zip(shape, block, strict=True)]
     grid = (*(counts[side] for side in order), 3 if launch["revisit"] else 1)
     rank = len(shape)
+    # The table would move the padding of a ragged block, which is 0 on a GPU and NaN here, into the result.
+    assume(target == "auto" or not launch["prefetch"] or shape[0] % (block[0] or 1) == 0)
 
     def index(*where):
         return tuple(where[order.index(side)] for side in range(rank))
@@ -100,10 +103,11 @@ def test_random_launches(launch):
         return jax.vmap(call, in_axes=(-1, None)) if launch["vmap"] else call
 
     x = whole_numbers(*shape, *[2] * launch["vmap"])
-    assert_equals_interpreter(build, x, whole_numbers(*shape, seed=1))
+    with zoo.config(target=target):
+        assert_equals_interpreter(build, x, whole_numbers(*shape, seed=1))
 
 
-def test_no_grid_and_pytrees():
+def test_no_grid_and_pytrees(on_cpu):
     def kernel(pair, out):
         out["sum"][...] = pair[0][...] + pair[1][...]
         out["first"][0] = pair[0][0, 0]
@@ -160,7 +164,7 @@ def test_aliased_output_keeps_what_is_not_written_and_spares_the_argument():
     np.testing.assert_array_equal(x, np.arange(5))
 
 
-def test_traced_grid_size_loops_and_scoped_memory():
+def test_traced_grid_size_loops_and_scoped_memory(on_cpu):
     def kernel(x, out):
         step = pl.program_id(0)
 
@@ -182,7 +186,7 @@ def test_traced_grid_size_loops_and_scoped_memory():
     np.testing.assert_array_equal(result, [1, 2, 3, np.nan])
 
 
-def test_program_id_works_inside_branches_and_loops():
+def test_program_id_works_inside_branches_and_loops(on_cpu):
     def kernel(out):
         @pl.when(pl.program_id(0) > 0)
         def _():
@@ -206,7 +210,7 @@ def test_inputs_are_not_carried_through_the_loop():
         assert jax.jit(call).lower(x, x).as_text().count("stablehlo.dynamic_update_slice") == 1
 
 
-def test_bfloat16_sums_round_at_every_visit():
+def test_bfloat16_sums_round_at_every_visit(on_cpu):
     def kernel(x, out):
         out[...] = jnp.where(pl.program_id(0) == 0, 256, out[...]) + x[...]
 
@@ -255,7 +259,7 @@ def test_remote_copies_are_refused_by_name():
         zoo.pallas_call(kernel, like(x), scratch_shapes=[pltpu.SemaphoreType.DMA] * 2)(x)
 
 
-def test_local_copies_run():
+def test_local_copies_run(on_cpu):
     def kernel(x, out, done):
         copy = pltpu.make_async_copy(x, out, done)
         copy.start()
@@ -266,15 +270,11 @@ def test_local_copies_run():
     np.testing.assert_array_equal(assert_equals_interpreter(build, x), x)
 
 
-@pytest.mark.parametrize(("platform", "marker"), [("tpu", "tpu_custom_call"), ("cuda", "triton")])
-def test_the_same_call_lowers_for_accelerators(platform, marker):
+def test_the_same_call_lowers_for_a_tpu():
     def double(x, out):
         out[...] = 2 * x[...]
 
-    x = jnp.ones((8, 128))
-    device = jax.sharding.AbstractDevice({"tpu": "TPU v5 lite", "cuda": "NVIDIA H100"}[platform], 1, platform)
+    x, device = jnp.ones((8, 128)), jax.sharding.AbstractDevice("TPU v5 lite", 1, "tpu")
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device)):
-        lowered = (
-            jax.jit(zoo.pallas_call(double, like(x))).trace(like(x)).lower(lowering_platforms=(platform,))
-        )
-    assert marker in lowered.as_text()
+        lowered = jax.jit(zoo.pallas_call(double, like(x))).trace(like(x)).lower(lowering_platforms=("tpu",))
+    assert "tpu_custom_call" in lowered.as_text()

@@ -21,7 +21,7 @@ def native():
 
 
 @pytest.mark.parametrize("block", [8, 7, pl.Element(7), pl.Element(7, (2, 3)), None], ids=str)
-def test_a_wild_block_is_moved_back_inside(block):
+def test_a_wild_block_is_moved_back_inside(block, compiler):
     def kernel(_, x, out):
         out[...] = x[...] + 1
 
@@ -30,10 +30,10 @@ def test_a_wild_block_is_moved_back_inside(block):
         spec = pl.BlockSpec((block, pl.Element(24)), spec.index_map)
     grid_spec = pltpu.PrefetchScalarGridSpec(1, grid=(len(WILD),), in_specs=[spec], out_specs=spec)
     x = jnp.arange(40.0 * 24).reshape(40, 24)
-    assert_same_on_both(zoo.pallas_call(kernel, x, grid_spec=grid_spec), jnp.array(WILD), x)
+    assert_same_on_both(zoo.pallas_call(kernel, x, grid_spec=grid_spec), jnp.array(WILD), x, ours=compiler)
 
 
-def test_a_wild_index_into_a_ref_is_moved_back_inside():
+def test_a_wild_index_into_a_ref_is_moved_back_inside(compiler):
     def kernel(where, x, out, scratch):
         out[...] = scratch[...] = jnp.zeros(40)
 
@@ -44,7 +44,7 @@ def test_a_wild_index_into_a_ref_is_moved_back_inside():
             out[i] += scratch[i]
 
     call = zoo.pallas_call(kernel, jnp.zeros(40), scratch_shapes=[pltpu.VMEM((40,), jnp.float32)])
-    assert_same_on_both(call, jnp.array(WILD), jnp.arange(40.0))
+    assert_same_on_both(call, jnp.array(WILD), jnp.arange(40.0), ours=compiler)
 
 
 def test_a_wild_slice_stays_inside_its_own_block():
@@ -57,10 +57,12 @@ def test_a_wild_slice_stays_inside_its_own_block():
     )
 
 
-def test_an_index_map_may_divide_by_zero():
+def test_an_index_map_may_divide_by_zero(compiler):
     spec, x = pl.BlockSpec((2,), lambda i: 3 // i), jnp.arange(8.0)
     assert_same_on_both(
-        zoo.pallas_call(lambda x, out: out.set(x[...], ...), x, grid=3, in_specs=[spec], out_specs=spec), x
+        zoo.pallas_call(lambda x, out: out.set(x[...], ...), x, grid=3, in_specs=[spec], out_specs=spec),
+        x,
+        ours=compiler,
     )
 
 

@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 
 import zoo
-from zoo.core.cases import Case, Cases, normal
-from zoo.core.registry import Operator
-from zoo.tools.chips import CHIPS, lower
+from zoo.core.cases import Case, normal
+from zoo.tools.compile import compile_all, plan_call
 
 
 def random(*shapes, dtype="float32"):
@@ -90,8 +89,8 @@ def test_gemm_fuses_bias_and_activation_into_one_launch(dtype):
 )
 def test_lowers_for_accelerators(fn, shapes, chip):
     case = Case("", *(normal(*shape) for shape in shapes))
-    op = Operator("custom", "", fn, fn, Cases([], []), lambda *_: 0)
-    assert "custom_call" in lower(op, case, CHIPS[chip]).as_text()
+    (build,) = compile_all(plan_call(fn, case, [chip]), {})
+    assert build.error is None
 
 
 def test_bad_functions_and_arguments_are_refused():

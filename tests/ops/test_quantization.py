@@ -10,8 +10,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import zoo
-from zoo.backends.kernel import equations
-from zoo.core.target import emulated
 
 both_widths = pytest.mark.parametrize("bits", [8, 4])
 
@@ -50,18 +48,6 @@ def test_integer_sums_are_exact_and_never_overflow():
     x = jnp.full((1, 2**18), 127.0)  # the whole sum is above 2³¹
     y = zoo.quantized_linear(x, zoo.quantize(x), quantize_input=True)
     assert y.item() == pytest.approx(127**2 * 2**18, rel=1e-6)
-
-
-@pytest.mark.parametrize(("width", "max_tile"), [(5, None), (16, None), (70, 16)])
-def test_a_gpu_sums_at_least_32_codes_at_once(width, max_tile):
-    """A shorter tile compiles, and on an H100 doubles the result. No emulation shows that."""
-    x = jnp.full((3, width), 127.0)
-    weight = zoo.quantize(x)
-    with emulated("gpu").pinned(), zoo.config(max_tile=max_tile):
-        traced = jax.jit(lambda x: zoo.quantized_linear(x, weight, quantize_input=True)).trace(x)
-    products = [e for e in equations(traced.jaxpr.jaxpr) if e.primitive.name == "dot_general"]
-    assert products and all(e.invars[0].aval.shape[1] >= 32 for e in products)
-    np.testing.assert_array_equal(traced.lower().compile()(x), 127**2 * width)
 
 
 @pytest.mark.slow

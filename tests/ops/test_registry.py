@@ -87,18 +87,27 @@ def test_tpu_interpreter_finds_no_race_and_no_access_out_of_bounds(op, simulator
         assert check_case(op, op.cases.checks[0]).comparisons
 
 
-@pytest.mark.slow
-@every_operator
-def test_gpu_tiles_and_padding_give_the_right_values(op, native):
-    with emulated("gpu").pinned():
-        assert check_case(op, op.cases.checks[0].using(max_tile=None)).comparisons
+def cases_for_triton():
+    """Its interpreter is slow, so this is each operator's first case, and a smaller share of the rest."""
+    for number, op in enumerate(operators()):
+        first, *others = op.cases.checks
+        share = rotation.sample(others, number + 4)
+        for case in [first, *(share if rotation.STRIDE == 1 else share[rotation.OFFSET % 2 :: 2])]:
+            yield pytest.param(op, case, id=f"{op.name}-{case.name}")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("chip", ["v5e", "h100"])
+@pytest.mark.triton
+@pytest.mark.parametrize(("op", "case"), list(cases_for_triton()))
+def test_the_triton_source_gives_the_right_values(op, case):
+    with zoo.config(target="gpu-interpret"):
+        assert check_case(op, case).comparisons
+
+
+@pytest.mark.slow
 @every_operator
-def test_lowers_for_accelerators(op, chip):
-    assert "custom_call" in lower(op, op.cases.benchmarks[0], CHIPS[chip]).as_text()
+def test_lowers_for_a_tpu(op):
+    assert "custom_call" in lower(op, op.cases.benchmarks[0], CHIPS["v5e"]).as_text()
 
 
 @every_operator

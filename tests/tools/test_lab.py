@@ -8,8 +8,8 @@ from http.client import HTTPConnection
 
 import pytest
 
+from zoo.backends.extras import MissingExtraError
 from zoo.tools import lab
-from zoo.tools.extras import MissingExtraError
 from zoo.tools.lab import MANIFEST, Copied, copy_lessons, open_lab
 
 ONE, TWO = "1-stage/01-one.ipynb", "1-stage/02-two.ipynb"

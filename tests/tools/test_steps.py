@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import zoo
+from zoo.backends.extras import MissingExtraError
 from zoo.tools.explain import Block, Explanation, Launch
-from zoo.tools.extras import MissingExtraError
 
 
 def explain_matmul():

@@ -36,7 +36,8 @@ def _positions(array: Array, views: Sequence[Any], shape: tuple[int, ...]) -> Ar
         shapes.append(view.transform_type(jax.core.ShapedArray(shapes[-1], array.dtype)).shape)
 
     # Start from the coordinates in the last view, and follow them back to the array.
-    coordinates, inside = list(jnp.indices(shape, jnp.int32)), jnp.ones(shape, bool)
+    coordinates = [lax.broadcasted_iota(jnp.int32, shape, axis) for axis in range(len(shape))]
+    inside = jnp.ones(shape, bool)
     for n, view in reversed(list(enumerate(views))):
         if isinstance(view, internals.NDIndexer):
             coordinates = _before_indexing(view, coordinates)

@@ -14,7 +14,7 @@ from jax.interpreters import ad
 
 from zoo.backends import internals
 from zoo.backends.kernel import Kernel
-from zoo.backends.lowering import ON_CPU, SIMULATOR
+from zoo.backends.lowering import MARKS
 
 _FORWARD = (
     "JAX cannot differentiate the kernel `{}`. For jax.grad it needs jax.custom_vjp and a backward kernel; "
@@ -30,7 +30,7 @@ _stock_linearize = functools.partial(internals.fallback_linearize_rule, internal
 
 
 def _is_marked(params: dict[str, Any]) -> bool:
-    return params["interpret"] in (*ON_CPU, SIMULATOR)
+    return params["interpret"] in MARKS
 
 
 def _jvp(primals: Any, tangents: Any, **params: Any) -> Any:

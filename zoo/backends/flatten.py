@@ -13,8 +13,8 @@ from jax.experimental.pallas import tpu as pltpu
 
 from zoo.backends import effects, primitives  # noqa: F401  (importing them registers their rules)
 from zoo.backends.kernel import Kernel, UnsupportedError, block_shape, margins
-from zoo.backends.operations import Block, Body, Op, Program, Value, constant, identifier
-from zoo.backends.recorder import INT32, Recorder, checked_type
+from zoo.backends.operations import Block, Body, Program, Value, constant, identifier, pruned
+from zoo.backends.recorder import INT32, INT64, Recorder, checked_type
 
 
 def flatten(kernel: Kernel) -> Program:
@@ -50,7 +50,7 @@ def flatten(kernel: Kernel) -> Program:
             n < len(semantics) and semantics[n] in ("parallel", pltpu.PARALLEL) for n in range(len(grid))
         ],
         mapped=tuple(mapping.vmapped_dims),
-        body=_pruned(recorder.body([], lambda: recorder.inline(jaxpr, refs))),
+        body=pruned(recorder.body([], lambda: recorder.inline(jaxpr, refs))),
     )
 
 
@@ -58,7 +58,7 @@ def flatten_function(fn: Any, dtype: np.dtype) -> Body:
     """The operations of a JAX function of one scalar."""
     recorder, x = Recorder([]), Value((), dtype)
     jaxpr = jax.make_jaxpr(fn)(jax.ShapeDtypeStruct((), dtype))
-    return _pruned(recorder.body([x], lambda: recorder.inline(jaxpr, [x])))
+    return pruned(recorder.body([x], lambda: recorder.inline(jaxpr, [x])))
 
 
 def _block(recorder: Recorder, mapping: Any, ref: Value, position: list[Value]) -> Block:
@@ -72,23 +72,14 @@ def _block(recorder: Recorder, mapping: Any, ref: Value, position: list[Value]) 
         raise UnsupportedError("one of its BlockSpecs transforms its block")
 
     def starts() -> list[Value]:
-        indices = [recorder.convert(i, INT32) for i in recorder.inline(mapping.index_map_jaxpr, position)]
+        dtype = INT32 if max(array.shape, default=0) < 2**31 else INT64
+        indices = [recorder.convert(i, dtype) for i in recorder.inline(mapping.index_map_jaxpr, position)]
         return [
-            recorder.elementwise("mul", i, constant(size, INT32)) if isinstance(kind, pl.Blocked) else i
+            recorder.elementwise("mul", i, constant(size, dtype)) if isinstance(kind, pl.Blocked) else i
             for i, kind, size in zip(indices, kinds, shape, strict=True)
         ]
 
     squeezed = tuple(axis for axis, kind in enumerate(kinds) if isinstance(kind, pl.Squeezed))
     is_fetched = str(mapping.block_aval.memory_space).lower() not in ("any", "hbm")
-    index_map = _pruned(recorder.body([], starts))
+    index_map = pruned(recorder.body([], starts))
     return Block(ref, array.shape, shape, squeezed, margins(mapping), index_map, is_fetched)
-
-
-def _pruned(body: Body) -> Body:
-    """Without the operations that store nothing and whose results nobody uses."""
-    needed, kept = set(body.outputs), []
-    for op in reversed(body.ops):
-        if op.writes or needed.intersection(op.outputs):
-            kept.append(Op(op.name, op.inputs, op.outputs, op.params, [_pruned(b) for b in op.bodies]))
-            needed.update(kept[-1].uses)
-    return Body(body.inputs, kept[::-1], body.outputs)

@@ -9,6 +9,7 @@ import dataclasses
 import functools
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -19,8 +20,10 @@ _MOST_STEPS = 2**21  # an answer that would be longer is left unknown
 
 # A range along each axis of a ref, or None for a part of it that is not known.
 Region = tuple[range, ...] | None
+# For each axis of a ref or an array: where a part of it starts at every step, or None, and its length.
+Spans = Sequence[tuple[Any, int]]
 
-_FUNCTIONS: dict[str, Any] = {
+INTEGER_FUNCTIONS: dict[str, Any] = {
     **{"eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal},
     **{"gt": np.greater, "ge": np.greater_equal, "max": np.maximum, "min": np.minimum},
     **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "neg": np.negative, "abs": np.abs},
@@ -37,6 +40,7 @@ class Access:
 
     is_store: bool
     region: Region
+    spans: Spans
     may: np.ndarray
     must: np.ndarray
 
@@ -71,6 +75,7 @@ class Footprints:
         self.of: dict[Value, list[Access]] = defaultdict(list)
         self._values: dict[Value, np.ndarray] = {}
         self._regions: dict[Value, Region] = {}
+        self._spans: dict[Value, Spans] = {}
         self._conditional = np.ones_like(self.always)  # has the shape of all conditions together
         for axis, (position, size) in enumerate(zip(program.ids, program.grid, strict=True)):
             if size.constant and size.constant <= _MOST_STEPS:
@@ -84,14 +89,15 @@ class Footprints:
             [-1 if n == axis else 1 for n in range(self.always.ndim)]
         )
 
-    def _value(self, x: Value) -> Any:
+    def value(self, x: Value) -> Any:
+        """An integer of the kernel's body at every step."""
         return self._values.get(x) if x.constant is None else np.full(self.always.shape, x.constant)
 
     def _starts(self, block: Block) -> list[Any]:
         """Where a block starts along each axis of its array."""
         self._follow(block.starts, self.always, self.always)
         found = []
-        for axis, start in enumerate(map(self._value, block.starts.outputs)):
+        for axis, start in enumerate(map(self.value, block.starts.outputs)):
             last, before = block.last_start(axis), block.margins[axis][0]
             start = start if last else np.zeros(self.always.shape)
             found.append(None if start is None else np.clip(start.astype(np.int64), 0, last) - before)
@@ -103,9 +109,12 @@ class Footprints:
                 ref = op.inputs[0]
                 is_sure = must if op.name == "store" else ~self.always
                 needed = may & self._is_needed(op, body) if op.name == "load" else may
-                self.of[ref.root or ref].append(Access(op.name in STORES, self._region(ref), needed, is_sure))
+                spans = self._spans.get(ref) or [(None, size) for size in ref.shape]
+                access = Access(op.name in STORES, self._region(ref), spans, needed, is_sure)
+                self.of[ref.root or ref].append(access)
             elif op.name == "window" and op.inputs[0].root:
                 self._regions[op.outputs[0]] = self._window(op)
+                self._spans[op.outputs[0]] = self._spans.get(op.inputs[0]) or self._moving_window(op)
             elif op.name == "cond" and (which := self._condition(op.inputs[0])) is not None:
                 for n, branch in enumerate(op.bodies):
                     is_taken = np.clip(which, 0, len(op.bodies) - 1) == n
@@ -118,16 +127,16 @@ class Footprints:
 
     def _evaluate(self, op: Op) -> None:
         """A tile counts as a number if all its elements are that number."""
-        args = [self._value(x) for x in op.inputs]
+        args = [self.value(x) for x in op.inputs]
         is_integer = all(x.dtype.kind in "iub" for x in op.inputs + op.outputs)
-        if op.name in _FUNCTIONS and is_integer and all(x is not None for x in args) and fits(*args):
+        if op.name in INTEGER_FUNCTIONS and is_integer and all(x is not None for x in args) and fits(*args):
             with np.errstate(all="ignore"):
-                result = _FUNCTIONS[op.name](*args)
+                result = INTEGER_FUNCTIONS[op.name](*args)
             if result is not None:
                 self._values[op.outputs[0]] = np.asarray(result).astype(op.outputs[0].dtype)
 
     def _condition(self, x: Value) -> Any:
-        value = self._value(x)
+        value = self.value(x)
         if value is None or not fits(value, self._conditional):
             return None
         self._conditional = np.broadcast_arrays(self._conditional, value)[0]
@@ -155,3 +164,15 @@ class Footprints:
         sizes = [1 if size is None else size for size in op.params["sizes"]]
         region = tuple(range(s.constant, s.constant + size) for s, size in zip(starts, sizes, strict=True))
         return region if covers(whole(ref), region) else None
+
+    def _moving_window(self, op: Op) -> Spans:
+        ref, *starts = op.inputs
+        spans = []
+        for start, size, step, whole in zip(
+            map(self.value, starts), op.params["sizes"], op.params["steps"], ref.shape, strict=True
+        ):
+            length = ((size or 1) - 1) * step + 1
+            if start is not None and op.params["slides"]:
+                start = np.clip(start, 0, whole - length)
+            spans.append((start, length))
+        return spans

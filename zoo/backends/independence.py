@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from zoo.backends.footprints import Footprints, Region, covers, fits, may_overlap, whole
+from zoo.backends.footprints import Footprints, Region, Spans, covers, fits, may_overlap, whole
 from zoo.backends.operations import Block, Program, Value
 
 
@@ -42,18 +42,13 @@ class Plan:
     warnings: tuple[str, ...]
 
 
-def plan(program: Program) -> Plan:
-    footprints, parallel, warnings = Footprints(program), list[int](), []
+def plan(program: Program, footprints: Footprints, *, in_place: bool = False) -> Plan:
+    """With `in_place`, as on a GPU, a block is never copied, so steps may use different parts of one."""
+    parallel, warnings = list[int](), []
     long_axes = [axis for axis, size in enumerate(program.grid) if size.constant not in (0, 1)]
     for axis in long_axes:
-        obstacles = list(
-            _obstacles(
-                program,
-                footprints,
-                axis,
-                is_outermost=set(parallel) >= set(long_axes[: long_axes.index(axis)]),
-            )
-        )
+        is_outermost = set(parallel) >= set(long_axes[: long_axes.index(axis)])
+        obstacles = list(_obstacles(program, footprints, axis, is_outermost=is_outermost, in_place=in_place))
         proved = [obstacle.reason for obstacle in obstacles if obstacle.is_proved]
         if not obstacles or ((program.declared[axis] or axis in program.mapped) and not proved):
             parallel.append(axis)
@@ -69,10 +64,17 @@ def plan(program: Program) -> Plan:
 
 
 def _obstacles(
-    program: Program, footprints: Footprints, axis: int, *, is_outermost: bool
+    program: Program, footprints: Footprints, axis: int, *, is_outermost: bool, in_place: bool
 ) -> Iterator[Obstacle]:
     def is_placed(block: Block) -> bool:
+        if in_place and any(access.region is None for access in footprints.of[block.ref]):
+            return False
         return block.is_fetched and all(start is not None for start in footprints.starts(block))
+
+    def are_own(*blocks: Block) -> bool:
+        return _tell_the_position(footprints, axis, [_spans(footprints, block) for block in blocks]) or (
+            in_place and _tell_the_position(footprints, axis, list(_windows(footprints, blocks)))
+        )
 
     for ref in program.scalars:
         if ref in program.written:
@@ -82,11 +84,11 @@ def _obstacles(
         source = program.aliases.get(block)
         is_read = source is not None and source.ref in program.touched
         if block.ref in program.written:
-            if not _has_own_blocks(program, footprints, axis, [block]):
+            if not are_own(block):
                 # A kernel may well divide an array in `pl.ANY` by hand, but not along an axis of `vmap`.
                 is_known = is_placed(block) or (axis in program.mapped and not block.is_fetched)
                 yield Obstacle(f"its steps share a block of {block.ref.name}", is_known)
-            elif source and is_read and not _has_own_blocks(program, footprints, axis, [block, source]):
+            elif source and is_read and not are_own(block, source):
                 is_known = is_placed(block) and is_placed(source)
                 yield Obstacle(f"its steps read blocks of {source.ref.name} that others store to", is_known)
         if not is_outermost and (is_read or (block in program.inputs and block.ref in program.written)):
@@ -101,14 +103,32 @@ def _obstacles(
             yield Obstacle(f"the scratch {ref.name} carries a value along it", is_proved)
 
 
-def _block_numbers(footprints: Footprints, blocks: Sequence[Block]) -> list[np.ndarray]:
+def _spans(footprints: Footprints, block: Block) -> Spans:
+    return list(zip(footprints.starts(block), block.shape, strict=True))
+
+
+def _windows(footprints: Footprints, blocks: Sequence[Block]) -> Iterator[Spans]:
+    """Where in its array each load and store of these blocks lies."""
+    for block in blocks:
+        axes = [axis for axis in range(len(block.shape)) if axis not in block.squeezed]
+        for access in footprints.of[block.ref]:
+            spans = list(_spans(footprints, block))
+            for axis, (offset, length) in zip(axes, access.spans, strict=True):
+                corner = spans[axis][0]
+                if corner is not None and offset is not None and fits(corner, offset):
+                    spans[axis] = corner + offset, length
+            yield spans
+
+
+def _block_numbers(blocks: Sequence[Spans]) -> list[np.ndarray]:
     """For each axis of an array along which blocks are known not to overlap: [blocks, *grid], which it is."""
     numbers = []
-    for axis, starts in enumerate(zip(*map(footprints.starts, blocks), strict=True)):
+    for spans in zip(*blocks, strict=True):
+        starts, lengths = zip(*spans, strict=True)
         if all(start is not None for start in starts) and fits(*starts):
             stacked = np.stack(np.broadcast_arrays(*starts))
             distinct, number = np.unique(stacked, return_inverse=True)
-            if (np.diff(distinct) >= max(block.shape[axis] for block in blocks)).all():
+            if (np.diff(distinct) >= max(lengths)).all():
                 numbers.append(number.reshape(stacked.shape))
     return numbers
 
@@ -121,7 +141,7 @@ def _combined(numbers: Sequence[np.ndarray]) -> np.ndarray:
     return np.asarray(total)
 
 
-def _has_own_blocks(program: Program, footprints: Footprints, axis: int, blocks: Sequence[Block]) -> bool:
+def _tell_the_position(footprints: Footprints, axis: int, blocks: Sequence[Spans]) -> bool:
     """Whether the block alone tells the position along this axis of the grid."""
 
     def tells(number: np.ndarray) -> bool:
@@ -131,7 +151,7 @@ def _has_own_blocks(program: Program, footprints: Footprints, axis: int, blocks:
         _, first, which = np.unique(number.ravel(), return_index=True, return_inverse=True)
         return bool((position[first][which] == position).all())
 
-    numbers = _block_numbers(footprints, blocks)
+    numbers = _block_numbers(blocks)
     return any(map(tells, numbers)) or (fits(*numbers) and tells(_combined(numbers)))
 
 
@@ -166,7 +186,7 @@ def _is_carried(footprints: Footprints, ref: Value, outer: int, *, surely: bool)
 
 def _is_filled(program: Program, footprints: Footprints, block: Block) -> bool:
     """Whether every block of an output is overwritten, before anything is read from it."""
-    numbers = _block_numbers(footprints, [block])
+    numbers = _block_numbers([_spans(footprints, block)])
     reads_first, stores = _within_a_step(footprints, block.ref, whole(block.ref), surely=False)
     starts: list[Any] = footprints.starts(block)
     if len(numbers) < len(starts) or not all(size.constant for size in program.grid):

@@ -3,6 +3,7 @@
 from jax._src.config import _check_vma as check_vma
 from jax._src.core import trace_state_clean
 from jax._src.interpreters.ad import fallback_linearize_rule, primitive_linearizations
+from jax._src.lib import gpu_triton
 from jax._src.pallas.core import GridAxis, get_block_size, grid_env
 from jax._src.pallas.hlo_interpreter import kernel_to_hlo_jaxpr
 from jax._src.pallas.mosaic.interpret import interpret_pallas_call as tpu_interpreter
@@ -25,6 +26,7 @@ __all__ = [
     "check_vma",
     "fallback_linearize_rule",
     "get_block_size",
+    "gpu_triton",
     "grid_env",
     "kernel_to_hlo_jaxpr",
     "pallas_call_p",

@@ -45,6 +45,12 @@ class Kernel:
         return {inputs + new: old - scalars for old, new in self.params["input_output_aliases"]}
 
     @property
+    def triton_params(self) -> Any:
+        """The compiler parameters if they are Triton's, which shows that the kernel was written for a GPU."""
+        params = self.params["compiler_params"]
+        return params if hasattr(params, "num_warps") else None
+
+    @property
     def semantics(self) -> tuple[Any, ...] | None:
         """`dimension_semantics`, with "parallel" for each grid axis that `vmap` has added."""
         declared = getattr(self.params["compiler_params"], "dimension_semantics", None)

@@ -22,6 +22,7 @@ from zoo.backends.cpu.listing import listing
 from zoo.backends.cpu.loops import Nest
 from zoo.backends.cpu.machine import Machine, host
 from zoo.backends.flatten import flatten
+from zoo.backends.footprints import Footprints
 from zoo.backends.kernel import Kernel, UnsupportedError
 from zoo.backends.runner import fresh_output
 
@@ -50,7 +51,7 @@ def source(kernel: Kernel, language: str) -> str:
 
 def loops(kernel: Kernel, machine: Machine) -> Nest:
     program = _flattened(kernel)
-    plan = independence.plan(program)
+    plan = independence.plan(program, Footprints(program))
     for message in plan.warnings:
         warnings.warn(message, stacklevel=1)
     return loop_nest(program, plan, machine)

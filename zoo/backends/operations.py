@@ -8,7 +8,7 @@ the elementwise functions, and these:
 | `iota`, `broadcast`, `transpose`, `reshape` | a tile | as in `jax.lax` |
 | `window` | a tile or a ref, and a start for each axis | a slice (see `Recorder.window`), a ref if of a ref |
 | `reduce`, `cumulate` | a tile | a total or running totals, with the operation `params["how"]` |
-| `dot` | [..., m, k] and [..., k, n] | a matrix product |
+| `dot` | [..., m, k] and [..., k, n] | a matrix product, with JAX's `params["precision"]` |
 | `allocate` | | a new ref |
 | `load`, `store` | a ref, and for `store` a tile | moves a whole ref |
 | `masked_load`, `masked_store` | a ref, a tile, a mask | the same, where the mask is true |
@@ -21,7 +21,7 @@ A body may use any value that was made before it, so a ref is the same `Value` w
 import dataclasses
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -102,6 +102,16 @@ class Body:
                 yield from body.walk()
 
 
+def pruned(body: Body) -> Body:
+    """Without the operations that store nothing and whose results nobody uses."""
+    needed, kept = set(body.outputs), []
+    for op in reversed(body.ops):
+        if op.writes or needed.intersection(op.outputs):
+            kept.append(Op(op.name, op.inputs, op.outputs, op.params, [pruned(b) for b in op.bodies]))
+            needed.update(kept[-1].uses)
+    return Body(body.inputs, kept[::-1], body.outputs)
+
+
 @dataclasses.dataclass(eq=False)
 class Block:
     """How the kernel sees one array: a BlockSpec.
@@ -157,6 +167,13 @@ class Program:
     def written(self) -> set[Value]:
         """The refs that the body stores to."""
         return {root for op in self.body.ops for root in op.writes}
+
+    def depth(self, block: Block, loops: Sequence[int]) -> int:
+        """Inside how many of the loops over these axes a block moves. It stays put in the others."""
+        uses = set(block.starts.uses)
+        if uses & self.written:
+            return len(loops)
+        return max((n + 1 for n, axis in enumerate(loops) if self.ids[axis] in uses), default=0)
 
     @functools.cached_property
     def touched(self) -> set[Value | None]:

@@ -262,5 +262,6 @@ def _dot(r: Recorder, equation: Any, a: Value, b: Value) -> Value:
 
     a, b, rank = matrices(a, a_batch, a_summed), matrices(b, b_batch, b_summed), len(a_batch)
     b = r.transpose(b, [*range(rank), rank + 1, rank])
-    product = r.op("dot", [a, b], (*a.shape[:-1], b.shape[-1]), a.dtype)
+    shape = (*a.shape[:-1], b.shape[-1])
+    product = r.op("dot", [a, b], shape, a.dtype, precision=equation.params["precision"])
     return r.convert(r.reshape(product, _result(equation).shape), dtype)

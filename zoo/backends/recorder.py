@@ -11,7 +11,7 @@ from jax.extend.core import Literal
 from zoo.backends.kernel import UnsupportedError
 from zoo.backends.operations import COMPARISONS, Body, Op, Value, constant, new_ref
 
-BOOL, INT32, FLOAT32 = np.dtype(bool), np.dtype(np.int32), np.dtype(np.float32)
+BOOL, INT32, INT64, FLOAT32 = map(np.dtype, (bool, np.int32, np.int64, np.float32))
 HALF_TYPES = (np.dtype(jnp.bfloat16), np.dtype(np.float16))
 _INTEGERS = [f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)]
 _TYPES = {"bool", "bfloat16", "float16", "float32", "float64", *_INTEGERS}

@@ -8,8 +8,8 @@ import jax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from zoo.backends import derivatives, gpu  # noqa: F401  (importing `derivatives` registers its rules)
-from zoo.backends.lowering import ON_CPU
+from zoo.backends import derivatives  # noqa: F401  (importing it registers its rules)
+from zoo.backends.lowering import ON_CPU, TRITON
 from zoo.backends.runner import with_position_at_hand
 from zoo.core.target import Target, per_target
 
@@ -18,21 +18,21 @@ def call_on(
     target: Target, kernel: Callable[..., None], out_shape: Any, **options: Any
 ) -> Callable[..., Any]:
     """`pl.pallas_call` for one target. Every launch in the zoo passes through here."""
-    params = options.pop("compiler_params", None)
-    if target.platform == "gpu":
-        params = gpu.compiler_params(params)
-    elif not isinstance(params, pltpu.CompilerParams):
+    params, is_gpu = options.pop("compiler_params", None), target.platform == "gpu"
+    if not isinstance(params, pltpu.CompilerParams) and not (is_gpu and hasattr(params, "num_warps")):
         params = None
-    return pl.pallas_call(kernel, out_shape, interpret=target.interpret, compiler_params=params, **options)
+    mark = target.interpret or (TRITON if is_gpu else False)
+    return pl.pallas_call(kernel, out_shape, interpret=mark, compiler_params=params, **options)
 
 
 def pallas_call(kernel: Callable[..., None], out_shape: Any, **options: Any) -> Callable[..., Any]:
-    """`pl.pallas_call`, with the same arguments, that also runs fast on a CPU.
+    """`pl.pallas_call`, with the same arguments, that also runs fast on a CPU or a GPU.
 
-    On a TPU or GPU the kernel is compiled for that device. On a CPU the zoo compiles it to vector code, and
-    shares the independent axes of its grid among the cores. Padding beyond a ragged edge, unwritten outputs
-    and fresh scratch hold NaN there. A kernel that needs what this compiler lacks, such as `pl.debug_print`,
-    goes to the slower grid runner: `zoo.explain` says which, and why.
+    On a CPU the zoo compiles the kernel to vector code, and shares the independent axes of its grid among the
+    cores. Padding beyond a ragged edge, unwritten outputs and fresh scratch hold NaN there. A kernel that
+    needs what this compiler lacks, such as `pl.debug_print`, goes to the slower grid runner: `zoo.explain`
+    says which, and why. On a GPU the zoo writes it as Triton source, with a program for each position along
+    the independent axes and a loop over the others. On a TPU, Pallas compiles it.
 
     Args:
         kernel: A function that takes a ref for each input, output and scratch buffer.
@@ -41,7 +41,7 @@ def pallas_call(kernel: Callable[..., None], out_shape: Any, **options: Any) -> 
             and the rest. With `interpret`, the call goes to Pallas's interpreter untouched.
 
     Raises:
-        NotImplementedError: On a CPU, if the kernel uses a feature that only an accelerator has.
+        NotImplementedError: If the kernel uses a feature that only another kind of device has.
 
     Examples:
         >>> def double(x_ref, out_ref):

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-TARGETS = ("auto", "native", "runner", "interpret", "tpu-interpret")
+TARGETS = ("auto", "native", "runner", "interpret", "tpu-interpret", "gpu-interpret")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,8 +19,6 @@ class Settings:
     max_tile: int | None = None
     # The one `Target` to launch for, whatever the machine.
     pinned: Any = None
-    # Give every operand a BlockSpec and every reduction a grid axis, where `zoo.explain` can read them.
-    describe: bool = False
     # The `Trial` whose tiles `zoo.tune` is trying.
     trial: Any = None
 
@@ -50,10 +48,11 @@ def config(*, target: str | None = None, max_tile: int | None = None) -> context
             and the grid runner for a kernel that the native one cannot take. `"native"` raises for such a
             kernel instead, and `"runner"` always uses the grid runner. `"interpret"` uses Pallas's own
             interpreter. `"tpu-interpret"` simulates a TPU with two cores, slowly. It raises on an access out
-            of bounds, and when the two cores race for the same memory.
+            of bounds, and when the two cores race for the same memory. `"gpu-interpret"` runs a GPU's Triton
+            source under Triton's interpreter, slowly, with the programs shuffled. It needs the `gpu` extra.
         max_tile: The longest side that an operator's tile may have, so that a small input crosses many
-            tile edges. A real TPU raises the cap to 128 and a real GPU to 16. A side that an algorithm
-            needs whole, such as the width of an attention head, is never cut.
+            tile edges. A real TPU raises the cap to 128 and a GPU, real or interpreted, to 16. A side
+            that an algorithm needs whole, such as the width of an attention head, is never cut.
 
     Examples:
         >>> with zoo.config(max_tile=8):

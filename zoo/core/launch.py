@@ -18,7 +18,6 @@ from jax.experimental.pallas import tpu as pltpu
 
 from zoo.core.call import call_on
 from zoo.core.compiled import is_float, varying_axes
-from zoo.core.config import settings
 from zoo.core.target import Target
 
 Ids = tuple[Any, ...]
@@ -41,28 +40,8 @@ class Operand:
     block: Sequence[Any]
     index: Callable[..., Sequence[Any]]
 
-    def view(self, whole_ref: Any, *where: Any) -> Any:
-        """The tile at one grid position, as a window on a ref to the whole array."""
-
-        def window(side: Any, i: Any) -> Any:
-            if side is None:
-                return i
-            if isinstance(side, pl.Element):
-                return pl.ds(i, side.block_size)
-            return pl.ds(i * side, side)
-
-        return whole_ref.at[tuple(map(window, self.block, self.index(*where)))]
-
 
 Operands = Mapping[str, Operand | None]
-
-
-def pipelined(target: Target) -> bool:
-    """Whether Pallas brings tiles to the body through BlockSpecs, or the body takes windows itself.
-
-    A GPU has no scalar prefetch and runs its grid in any order, so there the body does it.
-    """
-    return settings().describe or target.platform != "gpu"
 
 
 def launch(
@@ -95,9 +74,8 @@ def launch(
         ins = [*common["scalars"], *(key for key, operand in inputs.items() if operand)]
         outs = [key for key, operand in outputs.items() if operand]
         common["input_output_aliases"] = {ins.index(old): outs.index(new) for new, old in aliases.items()}
-    if pipelined(target):
-        return launch_blocks(target, body, grid=grid, sequential=len(grid) if aliases else 0, **common)
-    return launch_windows(target, lambda ids, refs_at: body(ids, refs_at(ids)), grid=grid, **common)
+    sequential = len(grid) if aliases and target.platform != "gpu" else 0
+    return launch_blocks(target, body, grid=grid, sequential=sequential, **common)
 
 
 def launch_blocks(
@@ -139,39 +117,11 @@ def launch_blocks(
         inputs,
         outputs,
         scalars,
-        pad=False,
         name=name,
         grid_spec=grid_spec,
         compiler_params=params,
         **options,
     )
-
-
-def launch_windows(
-    target: Target,
-    body: Callable[[Ids, Callable[[Ids], Refs]], None],
-    *,
-    name: str,
-    grid: Sequence[int],
-    inputs: Operands,
-    outputs: Operands,
-    scalars: Mapping[str, Array],
-    **options: Any,
-) -> list[Array]:
-    """Launch `body(ids, refs_at)` on whole arrays. `refs_at(position)` gives the tiles of any position."""
-
-    def kernel(scalar_refs: Any, in_refs: Any, out_refs: Any, _: Any) -> None:
-        whole = _named(inputs, in_refs) | _named(outputs, out_refs)
-
-        def refs_at(ids: Ids) -> Refs:
-            tiles = {
-                key: o and o.view(whole[key], *ids, *scalar_refs) for key, o in {**inputs, **outputs}.items()
-            }
-            return Refs(**tiles, **dict(zip(scalars, scalar_refs, strict=True)))
-
-        body(_grid_position(grid), refs_at)
-
-    return _run(target, kernel, inputs, outputs, scalars, pad=True, name=name, grid=tuple(grid), **options)
 
 
 def _run(
@@ -180,8 +130,6 @@ def _run(
     inputs: Operands,
     outputs: Operands,
     scalars: Mapping[str, Array],
-    *,
-    pad: bool,
     **options: Any,
 ) -> list[Array]:
     """Store the operands as the target needs them, call the kernel, and restore the outputs."""
@@ -190,8 +138,7 @@ def _run(
     def stored(operand: Operand) -> tuple[tuple[int, ...], Any]:
         shape, dtype = operand.array.shape, operand.array.dtype
         tiles = [side if isinstance(side, int) else 1 for side in operand.block]
-        # A window must lie inside its array, and even an empty array must hold one tile.
-        shape = tuple(n + -n % t if n and pad else n or t for n, t in zip(shape, tiles, strict=True))
+        shape = tuple(n or t for n, t in zip(shape, tiles, strict=True))  # an empty array must hold one tile
         no_float16 = target.platform == "tpu" and dtype == jnp.float16  # a TPU cannot load or store it
         return shape, jnp.float32 if no_float16 else dtype
 
@@ -219,7 +166,7 @@ def _run(
     varying = jax.sharding.ManualAxisType(varying=varying_axes(arrays))  # for `shard_map`
     out_shape = [ShapeDtypeStruct(*stored(o), manual_axis_type=varying) for o in outs]
     call = call_on(target, flat_kernel, out_shape, **options)
-    if scalars and not pad and varying.varying:
+    if scalars and varying.varying:
         # Pallas maps over prefetched scalars with a loop of its own, whose types `shard_map` refuses.
         call = jax.custom_batching.sequential_vmap(call)
     results = call(*arrays)

@@ -11,7 +11,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from zoo.backends import internals
-from zoo.backends.lowering import AUTO, ON_CPU, SIMULATOR
+from zoo.backends.lowering import AUTO, ON_CPU, SIMULATOR, TRITON_INTERPRETER
 from zoo.core.config import override, settings
 from zoo.core.tiles import Axis
 from zoo.core.tuned import Cut, Cutter, cutter_for
@@ -45,7 +45,8 @@ class Target:
     def max_tile(self) -> int | None:
         """The cap from `zoo.config`, raised to what real hardware needs."""
         cap = settings().max_tile
-        return cap if cap is None or self.interpret else max(cap, _SHORTEST_SIDE[self.platform])
+        is_real = self.interpret in (False, TRITON_INTERPRETER)
+        return cap if cap is None or not is_real else max(cap, _SHORTEST_SIDE[self.platform])
 
     def split(self, size: int, want: int, *, matrix: bool = False, vectors: bool = False) -> Axis:
         """Cut a side into tiles of at most `want` elements.
@@ -65,7 +66,7 @@ class Target:
     def _split(self, size: int, want: int, matrix: bool, vectors: bool, cap: int | None) -> Axis:
         want = max(1, min(want, cap or want))
         if self.platform == "gpu":
-            # A ragged edge costs a padded copy of the array, so take a power of two that divides if one does.
+            # A ragged edge costs masks and idle lanes, so take a power of two that divides if one does.
             dividing = size & -size
             tile = min(_power_of_two_below(want), dividing if dividing >= 32 else self.whole(size).tile)
             return Axis(size, self.whole(tile, matrix=matrix).tile)
@@ -101,7 +102,7 @@ def _real(platform: str) -> Target:
 
 
 def emulated(platform: str) -> Target:
-    """A platform's tiles and padding on a CPU's back end, to test or describe them on any machine."""
+    """A platform's tiles on a CPU's back end, to test or describe them on any machine."""
     asked = settings().target
     return Target(platform, asked if asked in ON_CPU else AUTO)
 
@@ -115,6 +116,8 @@ def pinned_target() -> Target | None:
         return Target("cpu", True)
     if now.target == "tpu-interpret":
         return Target("tpu", SIMULATOR)
+    if now.target == "gpu-interpret":
+        return Target("gpu", TRITON_INTERPRETER)
     return None
 
 

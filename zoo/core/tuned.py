@@ -20,7 +20,8 @@ import numpy as np
 
 from zoo.backends import trial as native_trial
 from zoo.backends.cache import cache_folder
-from zoo.backends.lowering import NATIVE, RUNNER
+from zoo.backends.gpu.launch import has_jax_triton
+from zoo.backends.lowering import NATIVE, RUNNER, TRITON
 from zoo.core.config import settings
 
 # Version 1 named no back end: its tiles are for the grid runner, or for JAX's own on an accelerator.
@@ -125,7 +126,7 @@ def device_name(target_platform: str) -> str | None:
 def back_end_name(target_platform: str) -> str:
     """What compiles this platform's kernels now. A tile that suits one back end may not suit another."""
     if target_platform != "cpu":
-        return PALLAS
+        return TRITON if target_platform == "gpu" and has_jax_triton() else PALLAS
     return RUNNER if settings().target == RUNNER or native_trial.trouble() else NATIVE
 
 

@@ -7,9 +7,8 @@ For every output tile it computes
         carry = step(ids, refs, carry)
     finish(ids, refs, carry)
 
-On a TPU or a CPU the inner loop becomes the last axes of the grid, with the carry in scratch memory, so that
-only one tile of each input is on the chip at a time. On a GPU, grid positions run at the same time and
-would race for that carry, so the loop stays a loop.
+The inner loop becomes the last axes of the grid, with the carry in scratch memory, so that only one tile of
+each input is on the chip at a time.
 """
 
 import dataclasses
@@ -19,10 +18,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.experimental import pallas as pl
 
-from zoo.core.launch import Ids, Operands, Refs, launch_blocks, launch_windows, pipelined
+from zoo.core.launch import Ids, Operands, Refs, launch_blocks
 from zoo.core.target import Target
 
 
@@ -56,8 +55,7 @@ def fold(
     over = [axis % len(grid) for axis in over]
     kept = [axis for axis in range(len(grid)) if axis not in over]
     loops = _Loops(init, step, finish or (lambda *_: None), span, grid, kept, over, list(scalars or {}))
-    launcher = _as_grid_axes if pipelined(target) else _as_inner_loops
-    return launcher(target, loops, inputs, outputs, name=name, scalars=scalars or {})
+    return _as_grid_axes(target, loops, inputs, outputs, name=name, scalars=scalars or {})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,30 +82,6 @@ class _Loops:
 
     def scalar_refs(self, refs: Refs) -> list[Any]:
         return [getattr(refs, name) for name in self.scalar_names]
-
-
-def _as_inner_loops(target: Target, loops: _Loops, inputs: Operands, outputs: Operands, **launch: Any) -> Any:
-    def body(outer: Ids, refs_at: Callable[[Ids], Refs]) -> None:
-        first = loops.position(outer)
-        first_refs = refs_at(first)
-
-        def reduce(ids: Ids, carry: Any) -> Any:
-            position = loops.position(ids)
-            if len(ids) == len(loops.grid):
-                return loops.step(position, refs_at(position), carry)
-            axis = loops.over[len(ids) - len(outer)]
-            if loops.span and axis == loops.over[-1]:
-                start, stop = loops.bounds(position, loops.scalar_refs(first_refs))
-            elif loops.grid[axis] == 1:
-                return reduce((*ids, jnp.int32(0)), carry)
-            else:
-                start, stop = jnp.int32(0), jnp.int32(loops.grid[axis])
-            return lax.fori_loop(start, stop, lambda i, carry: reduce((*ids, i), carry), carry)
-
-        loops.finish(first, first_refs, reduce(outer, loops.init()))
-
-    grid = [loops.grid[axis] for axis in loops.kept]
-    return launch_windows(target, body, grid=grid, inputs=inputs, outputs=outputs, **launch)
 
 
 def _as_grid_axes(target: Target, loops: _Loops, inputs: Operands, outputs: Operands, **launch: Any) -> Any:

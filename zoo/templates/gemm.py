@@ -46,7 +46,7 @@ def multiply_tiles(
     output = ShapeDtypeStruct(shape, dtype or a.dtype)
     if 0 in stack:
         return jnp.zeros(output.shape, output.dtype)
-    m, n, k = _tiles(target, rows, shape[-1], depth)
+    m, n, k = _tiles(target, rows, shape[-1], depth, jnp.result_type(a, b))
 
     # The grid is (*stack, m, n, k), and each operand follows two of its last three axes.
     M, N, K = range(-3, 0)
@@ -100,9 +100,13 @@ def product_gradients(a: Array, b: Array, dc: Array, *, name: str) -> tuple[Arra
     return da, db
 
 
-def _tiles(target: Target, rows: int, cols: int, depth: int) -> tuple[Axis, Axis, Axis]:
+def _tiles(target: Target, rows: int, cols: int, depth: int, dtype: Any) -> tuple[Axis, Axis, Axis]:
     """Large tiles reuse each loaded element more often. The chip's memory sets the limit."""
     on_cpu = (512, 256, 2048) if rows > 8 else (8, 128, 4096)  # a few rows reuse nothing, so read long runs
-    want_m, want_n, want_k = target.pick(cpu=on_cpu, tpu=(512, 512, 512), gpu=(64, 128, 32))
+    # The largest tiles are the fastest on a GPU, if there are enough of them to keep all of it busy.
+    on_gpu = (128, 256) if dtype.itemsize == 2 and rows * cols >= 2**22 else (64, 128)
+    want_m, want_n, want_k = target.pick(
+        cpu=on_cpu, tpu=(512, 512, 512), gpu=(*on_gpu, 128 // dtype.itemsize)
+    )
     m, n = target.split(rows, want_m, matrix=True), target.split(cols, want_n, matrix=True, vectors=True)
     return m, n, target.split(depth, want_k, matrix=True)

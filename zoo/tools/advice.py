@@ -58,13 +58,13 @@ _ADVICE = [
         _SMALLER_TILES,
     ),
     Advice(
-        r"Shared memory size limit exceeded: requested (\d+), available: (\d+)",
-        "The kernel needs {0} bytes of a GPU's shared memory, which has {1}.",
+        r"kernel (\S+) does not fit.*?least (\d+) bytes, and (\S+) has (\d+)\. Its largest tile is (.*?)\.",
+        "The kernel {0} needs {1} bytes of a GPU's shared memory, and {2} has {3}. Its largest tile is {4}.",
         _SMALLER_TILES,
     ),
     Advice(
-        r"Maximum allowed number of elements is (\d+).*?-> tensor<([\dx]+)x",
-        "A tile of {1} is far too large for a GPU. Triton allows {0} elements; a few thousand is usual.",
+        r"a tile of (.*?) has more than Triton's (\d+)",
+        "A tile of {0} is far too large for a GPU. Triton allows {1} elements; a few thousand is usual.",
         _SMALLER_TILES,
     ),
     Advice(
@@ -73,24 +73,9 @@ _ADVICE = [
         "Use smaller tiles, and jax.lax.fori_loop in place of a long Python loop.",
     ),
     Advice(
-        r"size is a power of 2\. Encountered an array of shape (\(.*?\))",
-        "On a GPU, each side of each value in a kernel must be a power of two, but one has shape {0}.",
-        "Round the tile up with pl.next_power_of_2, or take it from target.split, and pad the array.",
-    ),
-    Advice(
         r"Invalid vector type for (?:load|store).*?xf16",
         "A TPU cannot load or store float16.",
         "Use bfloat16, or convert to float32 before the launch and back after it.",
-    ),
-    Advice(
-        r"scratch memory not implemented",
-        "A GPU kernel has no scratch memory, and its grid steps run at the same time.",
-        "Keep the running value in the carry of a jax.lax.fori_loop inside the kernel.",
-    ),
-    Advice(
-        r"scalar prefetch not implemented",
-        "A GPU has no scalar prefetch.",
-        "Pass the table as an ordinary input, read it in the kernel, and slice the other refs with pl.ds.",
     ),
     Advice(
         r"Only take_along_axis-like gathers", "A TPU cannot gather from a tile like this.", _IN_THE_WRAPPER
@@ -115,17 +100,14 @@ _ADVICE = [
         "pl.pallas_call chose Mosaic GPU, a back end for kernels that are written for it alone.",
         "Launch the kernel with zoo.pallas_call, which chooses Triton.",
     ),
-    Advice(
-        r"Failed to parse Triton module",
-        "The compilers' environment has a version of JAX that cannot read this one's GPU kernels.",
-        "Use the same version of JAX in both, or stop after lowering.",
-    ),
 ]
 
 
 def advise(error: str, platform: str) -> tuple[str | None, str | None]:
     """The cause of an error and its fix, or None for both if it is not a common one."""
-    if missing := re.search(r"Unimplemented primitive in Pallas \w+ lowering.*?: (\w+)", error):
+    if missing := re.search(
+        r"(?:Unimplemented primitive in Pallas \w+ lowering.*?:|because it uses(?= \w+\.$)) (\w+)", error
+    ):
         chip, name = "TPU" if platform == "tpu" else "GPU", missing[1]
         general = "Do that step before or after the launch, or build it from simpler operations."
         return f"A {chip} kernel cannot use the primitive {name}.", _INSTEAD.get(name, general)

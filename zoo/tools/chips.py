@@ -1,8 +1,9 @@
 """Compile operators for accelerators that this machine does not have.
 
-Run as a module, this is the worker that `zoo compile` starts in the compilers' own environment.
+Run as a module, this is the worker for TPUs, which `zoo compile` starts in the compilers' own environment.
 """
 
+import contextlib
 import dataclasses
 import functools
 import json
@@ -10,7 +11,7 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -40,35 +41,27 @@ OFFLINE = {
     "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
 }
 
-# The card's limits, in the text form of XLA's GpuTargetConfigProto, with the values that XLA has for it.
-_H100 = """
-gpu_device_info {
-  cuda_compute_capability { major: 9 minor: 0 }
-  core_count: 132  fpus_per_core: 128  clock_rate_ghz: 1.98
-  threads_per_warp: 32  threads_per_block_limit: 1024  threads_per_core_limit: 2048
-  block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
-  registers_per_core_limit: 65536  registers_per_block_limit: 65536
-  shared_memory_per_block: 49152  shared_memory_per_block_optin: 232448  shared_memory_per_core: 233472
-  l2_cache_size: 52428800  device_memory_size: 84942979072  memory_bandwidth: 3352320000000
-}
-platform_name: "CUDA"
-device_description_str: "NVIDIA H100 80GB HBM3"
-"""
-
 
 @dataclasses.dataclass(frozen=True)
 class Chip:
+    """A TPU has a `topology`, and a GPU a compute `capability`: 90 for sm_90."""
+
     title: str
     platform: str
     device_kind: str
-    topology: dict[str, str]
+    topology: str = ""
+    capability: int = 0
 
 
 CHIPS = {
-    "v5e": Chip("TPU v5e", "tpu", "TPU v5 lite", {"topology_name": "v5e:2x2"}),
-    "v6e": Chip("TPU v6e", "tpu", "TPU v6 lite", {"topology_name": "v6e:2x2"}),
-    "h100": Chip("NVIDIA H100", "cuda", "NVIDIA H100", {"target_config": _H100, "topology": "1x1x4"}),
+    "v5e": Chip("TPU v5e", "tpu", "TPU v5 lite", "v5e:2x2"),
+    "v6e": Chip("TPU v6e", "tpu", "TPU v6 lite", "v6e:2x2"),
+    "h100": Chip("NVIDIA H100", "cuda", "NVIDIA H100", capability=90),
+    "a100": Chip("NVIDIA A100", "cuda", "NVIDIA A100", capability=80),
+    "a10": Chip("NVIDIA A10", "cuda", "NVIDIA A10", capability=86),
+    "l4": Chip("NVIDIA L4", "cuda", "NVIDIA L4", capability=89),
 }
+DEFAULT_CHIPS = ("v5e", "v6e", "h100")
 
 _KERNEL_CALL = {"tpu": "tpu_custom_call", "cuda": "triton"}
 
@@ -96,7 +89,7 @@ def with_backward(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def lower(op: Operator, case: Case, chip: Chip, devices: Sequence[Any] = ()) -> Any:
-    """Translate a case, forward and backward, into a chip's kernel language. This needs only JAX.
+    """Translate a case, forward and backward, into a chip's kernel language. For a TPU this needs only JAX.
 
     To compile the result, give the devices of the chip's topology. A collective operator is spread over
     as many of them as its case says.
@@ -104,8 +97,9 @@ def lower(op: Operator, case: Case, chip: Chip, devices: Sequence[Any] = ()) -> 
     return lower_function(op.fn, case, chip, devices)
 
 
-def lower_function(fn: Callable[..., Any], case: Case, chip: Chip, devices: Sequence[Any] = ()) -> Any:
-    """`lower` for any function."""
+@contextlib.contextmanager
+def traced(fn: Callable[..., Any], case: Case, chip: Chip, devices: Sequence[Any] = ()) -> Iterator[Any]:
+    """A call, traced. Inside the block it can be lowered for the chip."""
     mesh: Any
     count = case.devices or 1
     if devices:
@@ -118,8 +112,13 @@ def lower_function(fn: Callable[..., Any], case: Case, chip: Chip, devices: Sequ
     shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding) for x in case.shapes()]
     call = case.bind(fn, abstract)
     with jax.sharding.use_abstract_mesh(abstract):
-        traced = jax.jit(with_backward(call) if case.grad else call).trace(*shapes)
-        lowered = traced.lower(lowering_platforms=(chip.platform,))
+        yield jax.jit(with_backward(call) if case.grad else call).trace(*shapes)
+
+
+def lower_function(fn: Callable[..., Any], case: Case, chip: Chip, devices: Sequence[Any] = ()) -> Any:
+    """`lower` for any function."""
+    with traced(fn, case, chip, devices) as call:
+        lowered = call.lower(lowering_platforms=(chip.platform,))
     text = lowered.as_text()
     if "@mosaic_gpu" in text:
         raise NotImplementedError("The kernel goes to Mosaic GPU, which zoo compile cannot build.")
@@ -136,7 +135,7 @@ def _devices(name: str) -> list[Any]:
         raise RuntimeError(
             "The compilers must not be loaded without their offline settings. Use `zoo compile`."
         )
-    return topologies.get_topology_desc(platform=CHIPS[name].platform, **CHIPS[name].topology).devices
+    return topologies.get_topology_desc(CHIPS[name].topology, "tpu").devices
 
 
 def _compile_module(text: str, devices: Sequence[Any]) -> None:
@@ -163,7 +162,7 @@ def _work(jobs: list[dict[str, Any]]) -> None:
             else:
                 stage, op = "lowering", find(job["operator"])
                 case, chip = realistic_cases(op)[job["number"]].using(dtype=job["dtype"]), CHIPS[job["chip"]]
-                with Target("tpu" if chip.platform == "tpu" else "gpu").pinned():  # one trace, and not three
+                with Target("tpu").pinned():  # one trace, and not three
                     lowered = lower(op, case, chip, devices)
                 stage = "compiler"
                 lowered.compile()

@@ -3,13 +3,15 @@
 A build has two stages. *Lowering* translates a kernel into the chip's kernel language, and needs only JAX.
 Then the real *compiler* lays it out in the chip's memory and registers.
 
-The compilers live in an environment of their own. libtpu is not open source, and by default it looks for a
-cloud metadata server as soon as JAX starts, so it must not be installed where ordinary programs run. A user's
-function never goes there: it is lowered in this process, and the compiler gets the result as text.
+For a GPU the compiler is Triton, from the `gpu` extra. The TPU's lives in an environment of its own: libtpu
+is not open source, and by default it looks for a cloud metadata server as soon as JAX starts, so it must not
+be installed where ordinary programs run. A user's function never goes to a compiler's process. It is lowered
+in this one, and the compiler gets the result as text.
 """
 
 import concurrent.futures
 import dataclasses
+import functools
 import json
 import os
 import shutil
@@ -23,20 +25,21 @@ from typing import Any
 
 import jax
 
-from zoo.backends import gpu
 from zoo.core import arguments
 from zoo.core.cases import Case, shaped_like
 from zoo.core.compiled import is_array
 from zoo.core.registry import Operator
 from zoo.core.tuned import describe_arguments
-from zoo.tools import plugins
+from zoo.tools import gpu_builds, plugins
 from zoo.tools.advice import advise
-from zoo.tools.chips import CHIPS, OFFLINE, PATIENCE, lower_function, realistic_cases
+from zoo.tools.chips import CHIPS, DEFAULT_CHIPS, OFFLINE, PATIENCE, lower_function, realistic_cases
+from zoo.tools.gpu_builds import GpuKernel
 from zoo.tools.tables import Tabular
 
 LOWERED_ONLY = "The real compilers did not run, and only they find a tile that overflows the chip's memory."
 HOW_TO_INSTALL = (
-    "In a clone of pallas-zoo, `make .venv-compile/ready` installs them (Linux, Python 3.12 or newer)."
+    "In a clone of pallas-zoo, `make .venv-compile/ready` installs them (Linux, Python 3.12 or newer). "
+    'For a GPU alone, `pip install ".[gpu]"` is enough.'
 )
 
 _NO_NETWORK = ["unshare", "--map-root-user", "--net"]
@@ -52,6 +55,7 @@ class Build:
         error: The words in which that stage refused it, or None if it went through.
         cause: What the error means, if it is a common one.
         fix: What to do about it.
+        kernels: On a GPU, each launch: its programs, its shared memory and so on.
     """
 
     operator: str
@@ -64,6 +68,7 @@ class Build:
     cause: str | None = dataclasses.field(default=None, compare=False)
     fix: str | None = dataclasses.field(default=None, compare=False)
     seconds: float | None = dataclasses.field(default=None, compare=False)
+    kernels: tuple[GpuKernel, ...] = dataclasses.field(default=(), compare=False)
 
     @property
     def explanation(self) -> str:
@@ -91,7 +96,10 @@ class Compilation(Tabular):
                     "does not lower" if build.stage == "lowering" else "does not compile",
                     build.explanation,
                 ]
-            return ["lowers", LOWERED_ONLY] if build.stage == "lowering" else ["compiles", ""]
+            lines = [kernel.summary for kernel in build.kernels] + [LOWERED_ONLY] * (
+                build.stage == "lowering"
+            )
+            return ["lowers" if build.stage == "lowering" else "compiles", "\n".join(lines)]
 
         return ["chip", "result", ""], [[CHIPS[build.chip].title, *row(build)] for build in self.builds]
 
@@ -106,15 +114,15 @@ class Job:
     is_built_in: bool = False  # so that the compilers' environment has it too, under the same case number
 
 
-# A build, and the job for it that `zoo.tools.chips` reads.
-Request = tuple[Build, dict[str, Any]]
+# The job that a compiler's process reads, and what to do with its answer.
+Request = tuple[dict[str, Any], Callable[[dict[str, Any]], None]]
 
 
 def compile(
     fn: Callable[..., Any] | str,
     /,
     *args: Any,
-    chips: Sequence[str] = tuple(CHIPS),
+    chips: Sequence[str] = DEFAULT_CHIPS,
     grad: bool = False,
     lower_only: bool = False,
     env: str | os.PathLike | None = None,
@@ -128,15 +136,19 @@ def compile(
     Args:
         fn: Any JAX function that launches kernels, or an operator's name.
         *args: Its arguments. A `jax.ShapeDtypeStruct` can stand for an array.
-        chips: Any of `"v5e"`, `"v6e"` and `"h100"`.
+        chips: Any of the TPUs `"v5e"` and `"v6e"`, and the GPUs `"h100"` (sm_90), `"a100"` (sm_80), `"a10"`
+            (sm_86, as an RTX 3090) and `"l4"` (sm_89, as an RTX 4090).
         grad: Also build the backward pass.
         lower_only: Stop after lowering, even where the real compilers are installed.
         env: The environment with the real compilers. By default `.venv-compile`, in the current folder or
-            in your clone of pallas-zoo. If there is none, the build stops after lowering.
+            in your clone of pallas-zoo. If there is none, a build stops after lowering, unless it is for a
+            GPU and Triton is installed here.
         **kwargs: Its other arguments.
 
     Returns:
-        A table, with `ok` and `builds`. Each build has `chip`, `stage`, `error`, `cause` and `fix`.
+        A table, with `ok` and `builds`. Each build has `chip`, `stage`, `error`, `cause` and `fix`. For a
+        GPU it also has `kernels`, each with `name`, `programs`, `warps`, `stages`, `shared_memory`, `spills`,
+        `matrix_instructions` and `is_pipelined`.
 
     Examples:
         >>> x = jax.ShapeDtypeStruct((1024, 1024), jnp.bfloat16)
@@ -149,7 +161,7 @@ def compile(
         lambda x: shaped_like(x) if is_array(x) or isinstance(x, jax.ShapeDtypeStruct) else x, (args, kwargs)
     )
     jobs = plan_call(fn, Case(described, *args, **kwargs).using(grad=grad), chips)
-    return Compilation(tuple(compile_all(jobs, None if lower_only else find_compilers(env))))
+    return Compilation(tuple(compile_all(jobs, {} if lower_only else find_pythons(env))))
 
 
 def plan(operators: Sequence[Operator], chips: Sequence[str], dtype: str | None = None) -> list[Job]:
@@ -192,57 +204,77 @@ def find_compilers(env: str | os.PathLike | None) -> Path | None:
     return python
 
 
+def find_pythons(env: str | os.PathLike | None) -> dict[str, Path]:
+    """For each platform whose compiler is installed, the Python that has it."""
+    compilers = find_compilers(env)
+    found = {"tpu": compilers, "cuda": gpu_builds.find_triton(compilers)}
+    return {platform: python for platform, python in found.items() if python}
+
+
 def compile_all(
     jobs: Sequence[Job],
-    python: Path | None,
+    pythons: dict[str, Path],
     *,
     processes: int = 1,
     done: Callable[[Build], None] | None = None,
 ) -> list[Build]:
-    """Make the builds, calling `done` with each. Without the compilers' `python`, only lower them."""
+    """Make the builds, calling `done` with each. For a platform that `pythons` lacks, only lower them."""
     results: dict[Build, Build] = {}
+    routines: dict[int, Any] = {}  # of each case: they are the same on every GPU
 
-    def finish(build: Build, **result: Any) -> None:
-        cause, fix = advise(result["error"] or "", CHIPS[build.chip].platform)
-        results[build] = dataclasses.replace(build, **result, cause=cause, fix=fix)
+    def finish(build: Build, answer: dict[str, Any]) -> None:
+        chip = CHIPS[build.chip]
+        cause, fix = advise(answer["error"] or "", chip.platform)
+        results[build] = dataclasses.replace(build, **answer, cause=cause, fix=fix)
         if done:
             done(results[build])
 
-    requests: list[Request] = []
+    def finish_on_gpu(job: Job, answer: dict[str, Any]) -> None:
+        finish(job.build, gpu_builds.outcome(routines.get(id(job.case), ()), CHIPS[job.build.chip], answer))
+
+    requests: dict[str, list[Request]] = {platform: [] for platform in pythons}
     for job in jobs:
-        build, error, start = job.build, None, time.perf_counter()
-        if python and job.is_built_in:
-            requests.append((build, dataclasses.asdict(build)))
-            continue
+        chip, start, stage, error = CHIPS[job.build.chip], time.perf_counter(), "lowering", None
+        is_gpu, request = chip.platform == "cuda", None
+        answer = functools.partial(finish_on_gpu, job) if is_gpu else functools.partial(finish, job.build)
         try:
-            module = lower_function(job.fn, job.case, CHIPS[build.chip]).as_text()
-            module = gpu.with_kernels_as_text(module) if CHIPS[build.chip].platform == "cuda" else module
+            if is_gpu:
+                if id(job.case) not in routines:
+                    routines[id(job.case)] = gpu_builds.routines(job.fn, job.case, chip)
+                if "cuda" in pythons and routines[id(job.case)]:
+                    stage = "compiler"
+                    request = gpu_builds.request(routines[id(job.case)], chip) | {"patience": PATIENCE}
+            elif "tpu" in pythons and job.is_built_in:
+                request = dataclasses.asdict(job.build)
+            else:
+                module = lower_function(job.fn, job.case, chip).as_text()
+                request = {"chip": job.build.chip, "module": module, "devices": job.case.devices or 1}
         except Exception as failure:
             error = f"{type(failure).__name__}: {failure}"
-        if error or not python:
-            finish(build, stage="lowering", error=error, seconds=round(time.perf_counter() - start, 2))
+        if request and chip.platform in pythons:
+            requests[chip.platform].append((request, answer))
         else:
-            requests.append((build, {"chip": build.chip, "module": module, "devices": job.case.devices or 1}))
-    if python and requests:
-        _run_compilers(python, requests, processes, finish)
+            answer({"stage": stage, "error": error, "seconds": round(time.perf_counter() - start, 2)})
+    for platform, todo in requests.items():
+        program = ["-m", "zoo.tools.chips"] if platform == "tpu" else [str(gpu_builds.SCRIPT)]
+        if todo:
+            _run_compilers([str(pythons[platform]), "-P", *program], todo, processes)
     return [results[job.build] for job in jobs]
 
 
-def _run_compilers(
-    python: Path, requests: Sequence[Request], processes: int, finish: Callable[..., None]
-) -> None:
+def _run_compilers(command: list[str], requests: Sequence[Request], processes: int) -> None:
     # The settings in OFFLINE keep libtpu off the network. Where the system allows it, so does having none.
-    isolated = (
+    if (
         shutil.which("unshare")
         and subprocess.run([*_NO_NETWORK, "true"], capture_output=True).returncode == 0
-    )
-    command = [*(_NO_NETWORK if isolated else []), str(python), "-P", "-m", "zoo.tools.chips"]
+    ):
+        command = [*_NO_NETWORK, *command]
     shares = [share for n in range(processes) if (share := requests[n::processes])]
     with concurrent.futures.ThreadPoolExecutor(processes) as pool:
-        list(pool.map(lambda share: _run_worker(command, share, finish), shares))
+        list(pool.map(functools.partial(_run_worker, command), shares))
 
 
-def _run_worker(command: list[str], requests: Sequence[Request], finish: Callable[..., None]) -> None:
+def _run_worker(command: list[str], requests: Sequence[Request]) -> None:
     """A compiler that crashes takes its process with it. Blame the build in hand, and go on with the rest."""
     remaining = list(requests)
     # Its Python and its JAX may be other versions, with other packages and other flags. And a build that
@@ -252,14 +284,14 @@ def _run_worker(command: list[str], requests: Sequence[Request], finish: Callabl
     )
     while remaining:
         with tempfile.TemporaryFile("w+") as todo, tempfile.TemporaryFile("w+", errors="replace") as log:
-            json.dump([request for _, request in remaining], todo)
+            json.dump([request for request, _ in remaining], todo)
             todo.seek(0)
             with subprocess.Popen(
                 command, stdin=todo, stdout=subprocess.PIPE, stderr=log, text=True, env=variables
             ) as worker:
                 for line in worker.stdout or ():
                     if line.startswith('{"error"'):
-                        finish(remaining.pop(0)[0], **json.loads(line))
+                        remaining.pop(0)[1](json.loads(line))
             log.seek(0)
             last_words = log.read()[-2000:].strip()
         if not remaining:
@@ -270,4 +302,4 @@ def _run_worker(command: list[str], requests: Sequence[Request], finish: Callabl
             error = f"The compiler crashed: {last_words}"
         else:
             raise ValueError(f"The compiler process stopped with code {worker.returncode}: {last_words}")
-        finish(remaining.pop(0)[0], stage="compiler", error=error)
+        remaining.pop(0)[1]({"stage": "compiler", "error": error})

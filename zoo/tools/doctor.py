@@ -16,6 +16,8 @@ from packaging.utils import canonicalize_name
 from zoo.backends import trial
 from zoo.backends.cache import cache_folder
 from zoo.backends.cpu import machine
+from zoo.backends.extras import how_to_install
+from zoo.backends.gpu import fallback, launch
 from zoo.core import tuned
 from zoo.core.target import current_target
 from zoo.ops.nn.silu import silu, silu_reference
@@ -81,9 +83,7 @@ def version_findings(installed: Mapping[str, str]) -> Iterator[Finding]:
         if all(canonicalize_name(r.name) in installed for r in needed):
             yield Finding(f"{extra} extra", "installed")
         else:
-            yield Finding(
-                f"{extra} extra", "not installed", "note", f'In a clone, run: pip install ".[{extra}]"'
-            )
+            yield Finding(f"{extra} extra", "not installed", "note", how_to_install(extra))
 
 
 def _tool_findings() -> Iterator[Finding]:
@@ -91,7 +91,9 @@ def _tool_findings() -> Iterator[Finding]:
     if python := find_compilers(None):
         yield Finding("compilers", str(python.parents[1]))
     else:
-        yield Finding("compilers", "not installed, so `zoo compile` only lowers", "note", HOW_TO_INSTALL)
+        yield Finding(
+            "compilers", "not installed, so `zoo compile` only lowers for a TPU", "note", HOW_TO_INSTALL
+        )
     path = tuned.tiles_file()
     try:
         count = sum(map(len, tuned.read(path).values()))
@@ -115,6 +117,15 @@ def _cpu_findings() -> Iterator[Finding]:
             yield Finding(subject, "not known", "problem", str(error))
 
 
+def gpu_finding() -> Finding:
+    if launch.has_jax_triton():
+        return Finding("GPU back end", "Triton source, launched by jax-triton")
+    fix = f"{how_to_install('gpu')} (Python 3.12 or later)"
+    if fallback.IS_AVAILABLE:
+        return Finding("GPU back end", "JAX's own Triton lowering, which JAX 0.12.2 has removed", "note", fix)
+    return Finding("GPU back end", "none", "problem", fix)
+
+
 def _device_findings() -> Iterator[Finding]:
     try:
         devices = jax.devices()
@@ -129,6 +140,8 @@ def _device_findings() -> Iterator[Finding]:
     else:
         yield Finding("devices", kinds)
     yield Finding("target", _TARGETS[current_target().platform])
+    if devices[0].platform == "gpu":
+        yield gpu_finding()
     yield from _cpu_findings()
     try:
         check(silu, silu_reference, jnp.linspace(-3, 3, 300))

@@ -10,7 +10,7 @@ import numpy as np
 from jax.experimental import pallas as pl
 
 from zoo.backends.kernel import Kernel, block_shape
-from zoo.backends.lowering import AUTO, NATIVE, ON_CPU, RUNNER, why_not_native
+from zoo.backends.lowering import AUTO, NATIVE, ON_CPU, RUNNER, TRITON, TRITON_INTERPRETER, why_not_native
 from zoo.core import arguments
 from zoo.core.target import PLATFORMS, current_target
 from zoo.tools.roofline import Roofline, given_or_measured
@@ -64,8 +64,8 @@ class Launch:
         flops: Floating-point operations on whole blocks. An exponential or a maximum counts as one.
         repeats: How often a `scan` around the launch runs it. The figures above are for once.
         step_flops: [steps]: how `flops` is spread over the grid steps, in running order.
-        backend: What runs it. On a CPU: "native", "runner", "interpreter", "simulator", or "none" if the
-            launch would raise. Otherwise "Mosaic" or "Triton".
+        backend: What runs it. On a CPU: "native", "runner", "interpreter", "simulator", "Triton's
+            interpreter", or "none" if the launch would raise. Otherwise "Mosaic" or "Triton".
         reason: Why that is not "native", on a CPU.
     """
 
@@ -199,8 +199,7 @@ class Explanation(Tabular):
 def explain(fn: Callable[..., Any], *args: Any, platform: str | None = None) -> Explanation:
     """Describe each kernel that `fn(*args)` launches, without running it.
 
-    The figures are counted from the launch's real grid, index maps and body. A zoo operator's reduction
-    is shown as the last axes of its grid, also for a GPU, which runs it as a loop inside the kernel.
+    The figures are counted from the launch's real grid, index maps and body.
 
     The result prints as a table, and draws itself with `plot`, `steps`, `timeline`, `plot_roofline` and
     `plot_errors`.
@@ -231,8 +230,9 @@ def _back_end(params: dict[str, Any], platform: str) -> tuple[str, str]:
     if mark in (AUTO, NATIVE):
         reason = why_not_native(Kernel(params))
         return ("native", "") if not reason else ("runner" if mark == AUTO else "none", reason)
-    if mark:
-        return {RUNNER: "runner", True: "interpreter"}.get(mark, "simulator"), "it was asked for"
+    if mark and mark != TRITON:
+        names = {RUNNER: "runner", True: "interpreter", TRITON_INTERPRETER: "Triton's interpreter"}
+        return names.get(mark, "simulator"), "it was asked for"
     if platform == "cpu":
         return "none", "it is not launched with `zoo.pallas_call`"
     return {"tpu": "Mosaic", "gpu": "Triton"}[platform], ""

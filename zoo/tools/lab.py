@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from zoo.tools.extras import require
+from zoo.backends.extras import require
 
 # The hash of each file as it was last handed out. A file that still has it holds none of the learner's work.
 MANIFEST = ".zoo-lessons.json"

@@ -13,7 +13,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from zoo.backends.kernel import equations
 from zoo.core import arguments
 from zoo.core.compiled import is_array, over_leaves
 from zoo.core.config import override
@@ -169,7 +168,7 @@ def profile(
 
     call, arrays = over_leaves(is_array, fn, args)
     whole, operands = _traced(call, arrays.values())
-    replay, count = Replay(), _counter(whole, _traced(call, arrays.values(), describe=True)[0])
+    replay, count = Replay(), _counter()
 
     def runs() -> Iterable[Run]:
         return replay.run(whole, operands, Site())
@@ -209,12 +208,12 @@ def profile(
     return Profile(_slowest_first(rows), statistics.median(whole_times), roofline, file)
 
 
-def _traced(call: Callable[..., Any], arrays: Iterable[Any], **settings: Any) -> tuple[Part, list[Any]]:
+def _traced(call: Callable[..., Any], arrays: Iterable[Any]) -> tuple[Part, list[Any]]:
     """The function for this machine alone, without its dead code, and its operands.
 
     The arrays that it closes over are operands too, or XLA would spend its time on them as constants.
     """
-    with override(pinned=current_target(), **settings):
+    with override(pinned=current_target()):
         try:
             closed = jax.make_jaxpr(call)(*arrays)
         except jax.errors.JAXTypeError as error:
@@ -228,16 +227,12 @@ def _traced(call: Callable[..., Any], arrays: Iterable[Any], **settings: Any) ->
     return whole, jax.block_until_ready(operands)
 
 
-def _counter(whole: Part, described: Part) -> Callable[[Run], tuple[int, int]]:
+def _counter() -> Callable[[Run], tuple[int, int]]:
     """A function that gives the FLOPs and bytes of a run.
 
-    A kernel is counted in the form in which `zoo.explain` reads it, where every tile has a BlockSpec. That
-    shows the tiles that it skips, and the parts of a table or a cache that it never reads.
+    A kernel is counted as `zoo.explain` counts it, without the tiles that it skips and the parts of a table
+    or a cache that it never reads.
     """
-    launches = (
-        [e.params for e in equations(x) if e.primitive.name == "pallas_call"] for x in (whole, described)
-    )
-    readable = {id(ours): theirs for ours, theirs in zip(*launches, strict=True)}
     counted: dict[Hashable, tuple[int, int]] = {}
 
     def count(run: Run) -> tuple[int, int]:
@@ -247,10 +242,7 @@ def _counter(whole: Part, described: Part) -> Callable[[Run], tuple[int, int]]:
         integers = [x for x in run.operands if jnp.issubdtype(jax.typeof(x).dtype, jnp.integer)]
         key = part.program, *(np.asarray(x).tobytes() for x in integers if np.size(x) <= _LARGEST_TABLE)
         if key not in counted:
-            found = [
-                dataclasses.replace(f, params=readable[id(f.params)])
-                for f in find_launches(part, run.operands)
-            ]
+            found = find_launches(part, run.operands)
             kernels = Explanation(tuple(describe_launch(f, current_target().platform) for f in found))
             counted[key] = part.plain_flops + kernels.flops, min(part.bytes, kernels.bytes_moved)
         return counted[key]

@@ -1,15 +1,22 @@
-"""`zoo.source`: the code that each kernel launch in a function becomes on this CPU."""
+"""`zoo.source`: the code that each kernel launch in a function becomes, on this CPU or on a GPU."""
 
 from collections.abc import Callable
 from typing import Any
 
 from zoo.backends import native
+from zoo.backends.gpu.source import script
+from zoo.backends.gpu.translate import translate
 from zoo.backends.kernel import Kernel
 from zoo.core import arguments
 from zoo.tools.tracing import launches_in
 
 # For each language, what Pygments calls it and how a comment starts.
-_LANGUAGES = {"loops": ("python", "#"), "llvm": ("llvm", ";"), "assembly": ("gas", "#")}
+_LANGUAGES = {
+    "loops": ("python", "#"),
+    "llvm": ("llvm", ";"),
+    "assembly": ("gas", "#"),
+    "triton": ("python", "#"),
+}
 
 
 class Source(str):
@@ -32,7 +39,7 @@ class Source(str):
 
 
 def source(fn: Callable[..., Any], *args: Any, language: str = "loops") -> Source:
-    """Show what the native back end makes of each kernel that `fn(*args)` launches, without running it.
+    """Show what the zoo's compiler makes of each kernel that `fn(*args)` launches, without running it.
 
     Args:
         fn: Any JAX function that launches kernels, through the zoo or through `pl.pallas_call`.
@@ -40,9 +47,14 @@ def source(fn: Callable[..., Any], *args: Any, language: str = "loops") -> Sourc
         language: `"loops"` is a loop nest in the style of Python. There `parallel` shares a loop among the
             cores, `empty` makes a buffer, `view` copies nothing, a slice is a vector, and whatever stands in
             one statement is fused. `"llvm"` is the same in LLVM's language, and `"assembly"` is what runs.
+            `"triton"` is what a GPU gets, as a script that runs by itself under PyTorch. To write it takes
+            neither a GPU nor Triton.
 
     Returns:
         A string, which Jupyter highlights.
+
+    Raises:
+        NotImplementedError: For `"triton"`, if a kernel needs what the GPU back end lacks.
 
     Examples:
         >>> def double(x_ref, out_ref):
@@ -65,7 +77,14 @@ def source(fn: Callable[..., Any], *args: Any, language: str = "loops") -> Sourc
             return f"{comment} {kernel.name} is left to the grid runner, because {reason}."
         return native.source(kernel, language)
 
-    texts = dict.fromkeys(text(Kernel(found.params)) for found in launches_in(fn, args, "cpu"))
-    result = Source("\n\n\n".join(texts) or f"{comment} No kernel is launched.")
+    kernels = [
+        Kernel(found.params) for found in launches_in(fn, args, "gpu" if language == "triton" else "cpu")
+    ]
+    if not kernels:
+        result = Source(f"{comment} No kernel is launched.")
+    elif language == "triton":
+        result = Source(script([translate(kernel) for kernel in kernels]))
+    else:
+        result = Source("\n\n\n".join(dict.fromkeys(map(text, kernels))))
     result.language = language
     return result

@@ -76,7 +76,7 @@ def _evaluate(equation: Any, args: Sequence[Any]) -> list[Any]:
 def launches_in(fn: Callable[..., Any], args: Sequence[Any], platform: str) -> list[Found]:
     """What `fn(*args)` launches, with a platform's tiles. A `jax.ShapeDtypeStruct` can stand for an array."""
     call, arrays = over_leaves(lambda x: is_array(x) or isinstance(x, jax.ShapeDtypeStruct), fn, args)
-    with override(pinned=emulated(platform), describe=True):
+    with override(pinned=emulated(platform)):
         jaxpr = jax.make_jaxpr(call)(*arrays.values())
     known = [x if is_array(x) and not isinstance(x, jax.core.Tracer) else None for x in arrays.values()]
     return list(find_launches(jaxpr, known))

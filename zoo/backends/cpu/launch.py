@@ -142,12 +142,7 @@ class _Launch:
 
     def _depth(self, block: Block) -> int:
         """Inside how many loops a block must be looked up: it stays put in the others."""
-        uses = set(block.starts.uses)
-        if uses & self.program.written:
-            return len(self.in_order)
-        return max(
-            (n + 1 for n, axis in enumerate(self.in_order) if self.program.ids[axis] in uses), default=0
-        )
+        return self.program.depth(block, self.in_order)
 
     def _starts(self, block: Block) -> list[Index]:
         """Run the index map. A block that would lie outside its array is moved back."""

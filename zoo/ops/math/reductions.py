@@ -24,7 +24,7 @@ from zoo.core.compiled import compiled
 from zoo.core.registry import operator, per_element
 from zoo.ops.math.cases import reductions as cases
 from zoo.templates.elementwise import map_tiles
-from zoo.templates.reduce import Reduction, reduce_tiles
+from zoo.templates.reduce import MAX, reduce_tiles
 from zoo.templates.rows import Row, map_rows
 from zoo.templates.sheet import like, reduced_shape
 
@@ -77,18 +77,9 @@ def _sum_backward(
 _sum_over.defvjp(lambda *args: (_sum_over(*args), None), _sum_backward)
 
 
-def _max_or_nan(x: Array, **along: Any) -> Array:
-    any_nan = jnp.max(jnp.isnan(x).astype(jnp.float32), **along) > 0
-    return jnp.where(any_nan, jnp.nan, jnp.max(x, **along))
-
-
-# A GPU's own maximum skips NaN, and PyTorch's does not.
-_MAX_OR_NAN = Reduction(_max_or_nan, lambda a, b: jnp.where((a > b) | jnp.isnan(a), a, b), -jnp.inf)
-
-
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _amax(axes: tuple[int, ...], x: Array) -> Array:
-    return reduce_tiles(lambda x: x, x, axes=axes, how=_MAX_OR_NAN, dtype=x.dtype, name="amax")
+    return reduce_tiles(lambda x: x, x, axes=axes, how=MAX, dtype=x.dtype, name="amax")
 
 
 def _amax_saving(axes: tuple[int, ...], x: Array) -> tuple[Array, tuple[Array, Array]]:

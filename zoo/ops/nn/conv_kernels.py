@@ -14,6 +14,7 @@ fill a tile's rows with groups instead, and multiply element by element.
 
 import functools
 import math
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
@@ -55,10 +56,11 @@ def _is_depthwise(shape: tuple[int, ...]) -> bool:
 
 
 def _dense_tiles(
-    target: Target, window: Window, outputs: int, inputs: int, backward: bool = False
+    target: Target, window: Window, outputs: int, inputs: int, dtype: Any, backward: bool = False
 ) -> tuple[Sweep, Axis, Axis]:
     taps = min(math.prod(window.each("taps")), LONGEST_RUN)  # a CPU multiplies by all of them at once
-    want_o, want_c, want_p = target.pick(cpu=(256, 576 // taps, 128), tpu=(256, 256, 1024), gpu=(64, 32, 128))
+    on_gpu = (64, 128 // dtype.itemsize, 128)
+    want_o, want_c, want_p = target.pick(cpu=(256, 576 // taps, 128), tpu=(256, 256, 1024), gpu=on_gpu)
     sweep = Sweep(target, window, backward=backward, want=want_p)
     return sweep, target.split(outputs, want_o, matrix=True), target.split(inputs, want_c, matrix=True)
 
@@ -73,7 +75,7 @@ def _dense(
     target: Target, window: Window, x: Array, *, weight: Array, bias: Array | None, backward: bool, name: str
 ) -> Array:
     groups, outputs, inputs, _ = weight.shape
-    sweep, rows, depth = _dense_tiles(target, window, outputs, inputs, backward)
+    sweep, rows, depth = _dense_tiles(target, window, outputs, inputs, x.dtype, backward)
     lines = sweep.to_line(x)
     lines = lines.reshape(groups, inputs, lines.shape[1])
     # [groups, phases, steps, outputs, inputs × run]
@@ -131,7 +133,7 @@ def _dense_weight_gradient(
     target: Target, window: Window, x: Array, dy: Array, shape: tuple[int, ...], name: str
 ) -> Array:
     groups, outputs, inputs, _ = shape
-    sweep, rows, depth = _dense_tiles(target, window, outputs, inputs)
+    sweep, rows, depth = _dense_tiles(target, window, outputs, inputs, x.dtype)
     lines = sweep.to_line(x)
     lines = lines.reshape(groups, inputs, lines.shape[1])
     dy = sweep.window.outputs_to_line(dy).reshape(groups, outputs, sweep.positions.size)

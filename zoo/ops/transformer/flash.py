@@ -105,7 +105,7 @@ def flash_backward(
     target: Target, options: Options, saved: Any, gradients: tuple[Array, Array]
 ) -> tuple[Arrays]:
     (arrays, out, peak, total), (d_out, d_lse) = saved, gradients
-    scores = Scores(target, options, arrays)
+    scores = Scores(target, options, arrays, backward=True)
     per_query = {"peak": peak, "total": total, "d_lse": d_lse}
     inputs = scores.inputs | {name: scores.per_query(x) for name, x in per_query.items()}
     inputs |= {"out": scores.operand(out, QUERY), "d_out": scores.operand(d_out, QUERY)}

@@ -92,7 +92,7 @@ def _token_losses(
 ) -> list[Array]:
     """For each token: its loss, its count, m, log Σ exp(z − m) and Σ q."""
     want_tokens, want_classes, want_k = target.pick(
-        cpu=(512, 1024, 2048), tpu=(512, 512, 1024), gpu=(32, 128, 32)
+        cpu=(512, 1024, 2048), tpu=(512, 512, 1024), gpu=(128, 128, 128 // x.dtype.itemsize)
     )
     tokens = target.split(len(x), want_tokens, matrix=True)
     classes = target.split(len(w), want_classes, matrix=True)

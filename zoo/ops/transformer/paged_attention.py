@@ -72,7 +72,7 @@ def _attend(
     columns = scalars[0].size // len(q)
     width, slots = target.whole(q.shape[3], matrix=True), target.whole(page_size, matrix=True)
     rows = target.split(q.shape[2], target.pick(cpu=512, tpu=512, gpu=32), matrix=True)
-    # One small page is too little work for a step, so a step joins several. Triton cannot join tiles.
+    # One small page is too little work for a step, so a step joins several. A GPU joins tiles slowly.
     wanted = min(target.pick(cpu=128, tpu=128, gpu=1), target.max_tile or 128) // page_size
     pages = Axis(columns, max(1, min(wanted, columns, 8)))
     keys_per_step = pages.tile * page_size
@@ -196,8 +196,8 @@ def paged_attention(
     A query that sees no key gives zeros, so a length of 0 pads a batch. This is for inference: `jax.grad`
     raises.
 
-    The cost follows the tokens in use, whatever the size of the pool. Avoid the pools that get copied:
-    float16 on a TPU, and on a GPU those whose page size or width is not a power of two from 16 up.
+    The cost follows the tokens in use, whatever the size of the pool. On a TPU avoid a pool of float16,
+    which gets copied.
 
     Args:
         query: [requests, heads, queries, width].

@@ -60,7 +60,7 @@ def dequantize_reference(input: Quantized, dtype: Any = None) -> Array:
 
 
 def _steps(x: Array, scale: Array) -> Array:
-    """x / scale to the nearest whole number, a tie to the even one. Triton has floor, but no round."""
+    """x / scale to the nearest whole number, a tie to the even one. JAX's Triton lowering has no round."""
     steps = jnp.where((scale > 0) & (scale < jnp.inf), x / scale, 0)
     below = jnp.floor(steps)
     is_odd = below != 2 * jnp.floor(below / 2)
@@ -68,7 +68,7 @@ def _steps(x: Array, scale: Array) -> Array:
 
 
 def _nan_as_inf(x: Array) -> Array:
-    """A GPU's maximum skips NaN. An infinite scale keeps it in sight, because 0 × inf is NaN."""
+    """An infinite scale keeps a NaN in sight, because 0 × inf is NaN."""
     return jnp.where(jnp.isnan(x), jnp.inf, x)
 
 

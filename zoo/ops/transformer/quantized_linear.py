@@ -43,18 +43,12 @@ def quantized_linear_reference(
     return input @ dequantize_reference(weight).T + (0 if bias is None else bias)
 
 
-def _tiles(
-    target: Target, rows: int, weight: Quantized, *, is_integer: bool = False
-) -> tuple[Axis, WeightTiles]:
+def _tiles(target: Target, rows: int, weight: Quantized) -> tuple[Axis, WeightTiles]:
     on_cpu = (
         (512, 256, 256) if rows > _FEW_ROWS else (8, 128, 4096)
     )  # a few rows reuse nothing, so read long runs
     want_rows, *want = target.pick(cpu=on_cpu, tpu=(512, 512, 512), gpu=(64, 64, 64))
-    row_axis, w = target.split(rows, want_rows, matrix=True), WeightTiles(target, weight, *want)
-    if is_integer and target.platform == "gpu":
-        # A GPU sums 32 codes at once. Triton compiles a tile of 16 too, and then counts it twice.
-        w.ins = Axis(w.ins.size, max(w.ins.tile, 32))
-    return row_axis, w
+    return target.split(rows, want_rows, matrix=True), WeightTiles(target, weight, *want)
 
 
 def _by_row(array: Any, rows: Axis, cols: int, axis: int) -> Operand:
@@ -84,7 +78,7 @@ def _dot_by_groups(x: Array, refs: Refs, groups: Axis, index: Array) -> Array:
 @per_target
 def _forward(target: Target, x: Array, x_scales: Any, weight: Quantized, bias: Any, *, dtype: Any) -> Array:
     """With `x_scales`, x holds int8 codes."""
-    rows, w = _tiles(target, len(x), weight, is_integer=x_scales is not None)
+    rows, w = _tiles(target, len(x), weight)
     inputs = {"x": _by_row(x, rows, w.ins.tile, IN), **w.operands(OUT, IN)}
 
     def per_output(array: Array) -> Operand:

@@ -52,14 +52,10 @@ class Scores:
     A tile of scores has a row for each query, or once `turned` a row for each key.
     """
 
-    def __init__(self, target: Target, options: Options, arrays: Arrays) -> None:
+    def __init__(self, target: Target, options: Options, arrays: Arrays, *, backward: bool = False) -> None:
         self.options, self.arrays, self.turned = options, arrays, False
         self.width = target.whole(arrays.q.shape[-1], matrix=True)
         self.value_width = target.whole(arrays.v.shape[-1], matrix=True)
-        widest = max(self.width.tile, self.value_width.tile)
-        side = target.pick(cpu=256, tpu=512 if widest <= 256 else 256, gpu=min(64, 4096 // widest))
-        self.queries = target.split(arrays.q.shape[-2], side, matrix=True, vectors=True)
-        self.keys = target.split(arrays.k.shape[-2], side, matrix=True, vectors=True)
         # Probabilities are rounded to the inputs' type before a product, because matrix units are fastest in
         # 16 bits. A CPU gains nothing from that, and `jax.default_matmul_precision` can forbid it.
         is_exact = target.platform == "cpu" or jax.default_matmul_precision.value in (
@@ -67,6 +63,12 @@ class Scores:
             "float32",
         )
         self._read = load if is_exact else lambda ref: ref[...]
+        widest = max(self.width.tile, self.value_width.tile)
+        row_bytes = widest * (4 if is_exact else arrays.q.dtype.itemsize)
+        on_gpu = min(128 if row_bytes <= 128 and not backward else 64, 2**14 // row_bytes)
+        side = target.pick(cpu=256, tpu=512 if widest <= 256 else 256, gpu=on_gpu)
+        self.queries = target.split(arrays.q.shape[-2], side, matrix=True, vectors=True)
+        self.keys = target.split(arrays.k.shape[-2], side, matrix=True, vectors=True)
         self.grid = (*arrays.q.shape[:3], self.queries.count, self.keys.count)
 
     def operand(self, array: Any, rows: int, cols: int | None = None) -> Operand:

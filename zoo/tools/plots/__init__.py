@@ -1,6 +1,6 @@
 """Pictures of launches and timings. They need matplotlib, so `import zoo` does not import this package."""
 
-from zoo.tools.extras import require
+from zoo.backends.extras import require
 
 require("lessons", "matplotlib")
 
