@@ -9,7 +9,7 @@ INSTALL := -m pip install --quiet --constraint constraints.txt
 INPUTS := pyproject.toml constraints.txt
 PYTEST := -m pytest --quiet --numprocesses auto --maxprocesses 4 $(PYTEST_ARGS)
 
-.PHONY: lab test quick lint parity compile compile-gpu test-cuda test-newest test-all-cases test-released docs test-site serve-docs bench
+.PHONY: lab test quick lint parity compile compile-gpu compile-all-gpus test-cuda test-newest test-all-cases test-released docs test-site serve-docs bench
 
 lab: .venv/has-all
 	$(BIN)/zoo lab $(LAB_ARGS)
@@ -35,6 +35,11 @@ compile: .venv/has-all .venv-compile/ready
 compile-gpu: .venv/has-all .venv/has-gpu
 	$(BIN)/zoo compile --chip h100
 	$(BIN)/zoo compile --chip v5e --chip v6e --lower-only
+
+compile-all-gpus: .venv/has-all .venv/has-gpu
+	for dtype in float32 bfloat16 float16; do \
+		$(BIN)/zoo compile --chip a100 --chip a10 --chip h100 --dtype $$dtype || exit 1; \
+	done
 
 test-cuda: .venv-cuda/ready
 	.venv-cuda/bin/python $(PYTEST) --dist worksteal tests/backends/gpu/test_launch.py

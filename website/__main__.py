@@ -14,7 +14,7 @@ SECTIONS = {
     "recipes/long recipes/classify recipes/train recipes/scale recipes/superres",
     "Tools": "kernels tools/see tools/profile tools/fuse tools/tune tools/compile tools/new commands",
     "Guides": "coming-from collectives accelerators performance troubleshooting limits glossary api",
-    "Contributing": "architecture compiler contributing/operators contributing/lessons",
+    "Contributing": "architecture compiler gpu-compiler contributing/operators contributing/lessons",
 }
 
 

@@ -4,7 +4,6 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
@@ -15,7 +14,6 @@ from lessons.exercises.trials import agrees, normal
 from lessons.grading import Answer, Check, Exercise, Wrong
 from zoo.core.config import override
 from zoo.core.target import emulated
-from zoo.tools.tables import sides
 
 
 def cumsum_kernel(x_ref, out_ref):
@@ -78,36 +76,30 @@ def column_sums(x):
     rows, columns = x.shape
 
     def kernel(x_ref, out_ref):
-        def step(i, total):
-            return total + x_ref[pl.ds(i * 32, 32), :].sum(axis=0, keepdims=True)
+        @pl.when(pl.program_id(1) == 0)
+        def _():
+            out_ref[...] = jnp.zeros_like(out_ref)
 
-        out_ref[...] = lax.fori_loop(0, rows // 32, step, jnp.zeros((1, 64), jnp.float32))
+        out_ref[...] += x_ref[...].sum(axis=0, keepdims=True)
 
     return zoo.pallas_call(
         kernel,
         jax.ShapeDtypeStruct((1, columns), x.dtype),
-        grid=(columns // 64,),
-        in_specs=[pl.BlockSpec((rows, 64), lambda j: (0, j))],
-        out_specs=pl.BlockSpec((1, 64), lambda j: (0, j)),
+        grid=(columns // 64, rows // 32),
+        in_specs=[pl.BlockSpec((32, 64), lambda j, i: (i, j))],
+        out_specs=pl.BlockSpec((1, 64), lambda j, i: (0, j)),
     )(x)
 
 
-def _suits_a_gpu(shape: tuple[int, int]) -> Check:
-    """The two faults of a GPU kernel that lowering lets through."""
-
-    def check(answer: Answer) -> str:
-        for launch in zoo.explain(answer, *stand_ins([shape]), platform="gpu").launches:
-            for block in launch.blocks:
-                if block.is_output and len(np.unique(block.starts, axis=0)) < len(block.starts):
-                    raise Wrong("Several steps share an output tile, which is a race on a GPU. Use a loop.")
-                if np.remainder(block.array_shape, block.shape).any():
-                    raise Wrong(
-                        f"On a GPU, tiles of {sides(block.shape)} hang over the edge of an array of "
-                        f"{sides(block.array_shape)}. Pad it, or choose a tile that divides it."
-                    )
-        return "has no shared or ragged tile on a GPU"
-
-    return check
+def _has_many_programs(answer: Answer) -> str:
+    (build,) = zoo.compile(answer, *stand_ins([(4128, 192)]), chips="h100", lower_only=True).builds
+    programs = max((kernel.programs for kernel in build.kernels), default=0)
+    if programs < 2:
+        raise Wrong(
+            "On a GPU your kernel is a single program, so it uses one core in a hundred. Programs come from "
+            "the axes of the grid along which each step has an output tile of its own."
+        )
+    return f"is {programs} programs on a GPU"
 
 
 @zoo.tiled
@@ -121,11 +113,9 @@ def softmax(target, x):
         e = jnp.exp(x - x.max(axis=1, keepdims=True))
         out_ref[...] = e / e.sum(axis=1, keepdims=True)
 
-    x = jnp.pad(x, [(0, side.count * side.tile - side.size) for side in (rows, columns)])
     spec = pl.BlockSpec((rows.tile, columns.tile), lambda i: (i, 0))
     out_shape = jax.ShapeDtypeStruct(x.shape, x.dtype)
-    out = zoo.pallas_call(kernel, out_shape, grid=(rows.count,), in_specs=[spec], out_specs=spec)(x)
-    return out[: rows.size, : columns.size]
+    return zoo.pallas_call(kernel, out_shape, grid=(rows.count,), in_specs=[spec], out_specs=spec)(x)
 
 
 def _softmax_on(platform: str) -> Check:
@@ -161,18 +151,18 @@ EXERCISES = {
     ),
     "19.3": Exercise(
         solution=[column_sums],
-        why="The ref may have any number of rows, because it is never read whole. Only the slices of 32 × 64 "
-        "and the total are values, and their sides are powers of two.",
+        why="The bands of columns become programs, and the rows a loop. A tall, narrow matrix still has few "
+        "bands. To fill a GPU then, sum each part of the rows apart, and add those sums in a second kernel.",
         checks=[
             is_own_kernel([(96, 192)]),
             matches(lambda x: x.sum(axis=0, keepdims=True), [(96, 192)], [(32, 64)]),
-            _suits_a_gpu((96, 192)),
             lowers([(4128, 192)], "h100"),
+            _has_many_programs,
         ],
     ),
     "19.4": Exercise(
         solution=[softmax],
-        why="No step depends on another, so one body serves all three. Only a GPU pads the columns, so a "
+        why="No step depends on another, so one body serves all three. Only a GPU rounds the tile up, so a "
         "missing mask would have passed every test with a CPU's tiles.",
         checks=[
             is_own_kernel([(301, 100)]),
@@ -184,7 +174,6 @@ EXERCISES = {
                 lambda: [normal((9, 100))[0] + 300],
                 "Subtract each row's maximum before the exp.",
             ),
-            _suits_a_gpu((301, 100)),
             lowers([(3001, 1000)], "v5e", "h100"),
         ],
     ),

@@ -8,7 +8,7 @@ MISTAKES = [
         "primitive cumsum",
     ),
     ("19.2", "* columns.tile", "* 512", "still say 512"),
-    ("19.3", "x_ref[pl.ds(i * 32, 32), :]", "(x_ref[...] / (rows // 32))", "power of two"),
+    ("19.3", "pl.program_id(1) == 0", "pl.program_id(1) >= 0", "wrong"),
     ("19.4", "-jnp.inf", "0", "With a GPU's tiles"),
     ("19.4", "x - x.max(axis=1, keepdims=True)", "x", "Subtract each row's maximum"),
 ]
@@ -19,16 +19,15 @@ EVASIONS = [
         """
 def column_sums(x):
     def kernel(x_ref, out_ref):
-        out_ref[...] = jnp.where(pl.program_id(1) == 0, 0, out_ref[...]) + x_ref[...].sum(0, keepdims=True)
+        out_ref[...] = jnp.where(pl.program_id(0) == 0, 0, out_ref[...]) + x_ref[...].sum(0, keepdims=True)
 
     return zoo.pallas_call(
         kernel,
         jax.ShapeDtypeStruct((1, x.shape[1]), x.dtype),
-        grid=(x.shape[1] // 64, len(x) // 32),
-        in_specs=[pl.BlockSpec((32, 64), lambda j, i: (i, j))],
-        out_specs=pl.BlockSpec((1, 64), lambda j, i: (0, j)),
+        grid=(len(x) // 32,),
+        in_specs=[pl.BlockSpec((32, x.shape[1]), lambda i: (i, 0))],
     )(x)
 """,
-        "a race on a GPU",
+        "a single program",
     ),
 ]

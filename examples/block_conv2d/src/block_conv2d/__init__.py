@@ -52,7 +52,7 @@ def _reference(input, weight, block_size=8):
 
 
 def _pixels(ref, side, i=0, j=0):
-    """The blocks of a tile, shifted by a tap, as a matrix [pixels, channels]. A GPU can slice only a ref."""
+    """The blocks of a tile, shifted by a tap, as a matrix [pixels, channels]. Slicing the ref suits a GPU."""
     return ref[:, i : i + side, j : j + side, :].astype(jnp.float32).reshape(-1, ref.shape[-1])
 
 
@@ -112,7 +112,7 @@ def _convolve(target, x, w, *, name):
 
 @zoo.tiled
 def _weight_gradient(target, x, dy, taps):
-    """Each group of blocks writes a sum of its own. On a GPU, groups that shared one would race for it."""
+    """Each group of blocks writes a sum of its own. Groups that shared one could not run side by side."""
     t = _Tiling(target, x, taps, dy.shape[3])
     sums = zoo.pallas_call(
         _weight_gradient_kernel,
