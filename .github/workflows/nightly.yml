@@ -21,6 +21,7 @@ jobs:
           cache: pip
           cache-dependency-path: constraints.txt
       - run: make test-all-cases
+      - run: make compile-all-gpus
 
   released:
     runs-on: ubuntu-latest

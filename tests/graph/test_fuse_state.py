@@ -7,10 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from flax.core import FrozenDict
 
 import zoo
+
+try:
+    from flax import nnx
+except AttributeError as error:  # Flax 0.12.12 and earlier, under JAX 0.12.2
+    pytest.skip(f"Flax's NNX cannot be imported with this JAX: {error}", allow_module_level=True)
 
 X = np.random.default_rng(0).normal(size=(8, 4)).astype(np.float32)
 

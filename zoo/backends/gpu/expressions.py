@@ -124,6 +124,8 @@ def expression(op: Op, text: Callable[[Value], Text]) -> Text:
         # Or Python would do the arithmetic, by its own rules.
         first = Text(f"tl.full([], {number(inputs[0]).code}, {type_name(inputs[0].dtype)})")
         args, text = [first.code, *args[1:]], lambda x, rest=text: first if x is inputs[0] else rest(x)  # type: ignore[misc]
+    if name == "rem" and result.dtype.kind == "f":  # Triton's `%` loses digits when the quotient is large
+        return _call("libdevice.fmod", *args)
     if name in _OPERATORS:
         return _operator(op, text)
     if name in ("neg", "not"):
