@@ -4,6 +4,7 @@ As a script, this runs one lesson, notes what it launches, and then launches tha
 """
 
 import functools
+import inspect
 import math
 import subprocess
 import sys
@@ -34,13 +35,19 @@ def launches_of(lesson):
     launches, original = {}, zoo.pallas_call
 
     def noting(kernel, out_shape, **options):
+        if getattr(getattr(kernel, "__code__", None), "co_filename", "") != "lesson":
+            return original(kernel, out_shape, **options)
+
         def call(*args):
+            results = original(kernel, out_shape, **options)(*args)  # an exercise's stub raises here
             shapes = [jax.ShapeDtypeStruct(jnp.shape(x), jnp.result_type(x)) for x in args]
-            code = getattr(kernel, "func", kernel).__code__
+            # A lambda may stand for several kernels, so the functions that it closes over count too.
+            inner = [x for x in inspect.getclosurevars(kernel).nonlocals.values() if inspect.isfunction(x)]
+            key = tuple(fn.__code__ for fn in [kernel, *inner])
             size = sum(math.prod(x.shape) for x in jax.tree.leaves([shapes, out_shape]))
-            if code.co_filename == "lesson" and size < launches.get(code, [math.inf])[0]:
-                launches[code] = size, original(kernel, out_shape, **options | {"interpret": False}), shapes
-            return original(kernel, out_shape, **options)(*args)
+            if size < launches.get(key, [math.inf])[0]:
+                launches[key] = size, original(kernel, out_shape, **options | {"interpret": False}), shapes
+            return results
 
         return call
 
@@ -55,7 +62,7 @@ def main(lesson):
 
     matplotlib.use("agg")
     random = np.random.default_rng(0)
-    for code, (_, call, shapes) in launches_of(lesson).items():
+    for (code, *_), (_, call, shapes) in launches_of(lesson).items():
         draw = {
             True: functools.partial(random.uniform, 0.5, 1),
             False: functools.partial(random.integers, 1, 9),

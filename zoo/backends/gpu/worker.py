@@ -102,10 +102,9 @@ def _unsigned(x: np.ndarray) -> np.ndarray:
     return x.view(f"u{x.itemsize}")
 
 
-_NUMPY = {
-    name: getattr(np, name) for name in "expm1 log1p pow cbrt atan2 tan asin acos atan rint fmod".split()
-}  # noqa: SIM905
-_NUMPY |= {name: getattr(np, name) for name in ("sinh", "cosh", "tanh", "asinh", "acosh", "atanh")}
+_SAME_IN_NUMPY = ["expm1", "log1p", "pow", "cbrt", "rint", "fmod", "tan", "asin", "acos", "atan", "atan2"]
+_SAME_IN_NUMPY += ["sinh", "cosh", "tanh", "asinh", "acosh", "atanh"]
+_NUMPY = {name: getattr(np, name) for name in _SAME_IN_NUMPY}
 _NUMPY |= {"erfc": np.vectorize(math.erfc), "popc": lambda x: np.bitwise_count(_unsigned(x))}
 _NUMPY["clz"] = lambda x: 8 * x.itemsize - np.vectorize(lambda n: int(n).bit_length())(_unsigned(x))
 for _name, _fn in _NUMPY.items():
