@@ -239,3 +239,26 @@ def test_a_start_too_large_for_int32_goes_to_the_end():
         lambda x: [lax.dynamic_slice(x, [x[0] - 1], [2])], jnp.arange(8, dtype="uint32")
     )
     np.testing.assert_array_equal(ours, [6, 7])
+
+
+def _shifting_carries(x):
+    def step(_, carry):
+        return jnp.int32(-7), carry[0], carry[2] + lax.div(carry[0], carry[1]) + lax.rem(carry[1], 2)
+
+    return lax.fori_loop(0, 4, step, tuple(x[0, :3].astype(jnp.int32) + 3))[2][None]
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: lax.broadcast_in_dim(x, (4, 3, 2), (2, 0)),
+        lambda x: x**2.5 + 10.0**x + x % 3.0 + jnp.arctan2(1.0, x),
+        lambda x: lax.switch(x[1, 3].astype(int) * 15, [lambda n=n: x + n for n in range(110)]),
+        lambda x: lax.bitcast_convert_type(jnp.where(x > 3, np.uint32(0x15AE43FD).view("f4"), x), "u4") % 16,
+        _shifting_carries,
+    ],
+    ids=["unsorted broadcast", "constant arguments", "many branches", "awkward constant", "constant carry"],
+)
+def test_rare_forms(fn, compiler):
+    ((ours, theirs),) = in_one_kernel(lambda x: [fn(x)], jnp.arange(8.0).reshape(2, 4), ours=compiler)
+    np.testing.assert_allclose(ours, theirs, rtol=1e-6)

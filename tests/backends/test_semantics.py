@@ -113,6 +113,24 @@ def test_an_aliased_output_arrives_with_the_values_of_the_array(on_cpu):
     assert_array_equal(in_place(kernel, x, 3, spec, spec)(x), [0, 3, 4, 6])
 
 
+def test_an_aliased_pair_may_move_along_different_axes(on_cpu):
+    def kernel(x, out):
+        out[...] = jnp.full(out.shape, x[...].sum())
+
+    rows, halves = pl.BlockSpec((1, 4), lambda i, j: (i, 0)), pl.BlockSpec((1, 2), lambda i, j: (i + 1, j))
+    x = jnp.ones((3, 4))
+    assert_array_equal(in_place(kernel, x, (2, 2), rows, halves)(x)[:, 0], [1, 4, 16])
+
+
+def test_slices_of_an_aliased_input_keep_their_values(on_cpu):
+    def kernel(x, out):
+        out[0] = x[1]
+        out[1] = x[0]
+
+    x = jnp.arange(6.0).reshape(2, 3)
+    assert_array_equal(in_place(kernel, x, 1, pl.BlockSpec(), pl.BlockSpec())(x), x[::-1])
+
+
 def test_an_aliased_pair_may_differ_in_padding(on_cpu):
     def kernel(x, out):
         out[...] = 2 * x[1:3]

@@ -44,9 +44,10 @@ def _back_end(kernel: Kernel, mark: Any, *, for_export: bool) -> Any:
 
 def _lower(platform: str, context: Any, *operands: Any, interpret: Any, **params: Any) -> Any:
     kernel = Kernel(params)
-    if interpret == TRITON and (platform == "cpu" or launch.is_left_to_jax(kernel)):
-        asked = kernel.triton_params or (fallback.params(num_stages=2) if platform != "cpu" else None)
-        interpret, params = False, params | {"compiler_params": asked}
+    if interpret == TRITON and platform == "cpu":
+        interpret = False  # which Pallas refuses
+    elif interpret == TRITON and launch.is_left_to_jax(kernel):
+        interpret, params["compiler_params"] = False, kernel.triton_params or fallback.params(num_stages=2)
 
     if interpret in (TRITON, TRITON_INTERPRETER):
         run = functools.partial((launch if interpret == TRITON else interpreter).run, translate(kernel))

@@ -148,6 +148,8 @@ class Recorder:
         if tuple(sizes) == x.shape and all(s.constant == 0 for s in firsts) and set(steps) <= {1}:
             return x
         for size, step, whole in zip(sizes, steps, x.shape, strict=True):
+            if whole >= 2**31:
+                raise UnsupportedError("it slices an axis of 2³¹ elements or more")
             if slides and size != 0 and abs(step) * ((size or 1) - 1) >= whole:
                 raise UnsupportedError("it takes a slice that is longer than its ref")
         shape = [size for size in sizes if size is not None]

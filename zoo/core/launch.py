@@ -66,8 +66,8 @@ def launch(
         outputs: By name. Each tile must belong to one grid position.
         scalars: Small int32 vectors that the index maps and the body read one element at a time.
         aliases: From an output's name to the input whose memory it takes over. Tiles that no position
-            visits keep their values. A TPU then runs the grid in order, so that consecutive positions
-            can work on one output tile.
+            visits keep their values. A TPU or a CPU then runs the grid in order, so that consecutive
+            positions can work on one output tile.
     """
     common: dict[str, Any] = {"name": name, "inputs": inputs, "outputs": outputs, "scalars": scalars or {}}
     if aliases:

@@ -105,8 +105,7 @@ def _tiles(target: Target, rows: int, cols: int, depth: int, dtype: Any) -> tupl
     on_cpu = (512, 256, 2048) if rows > 8 else (8, 128, 4096)  # a few rows reuse nothing, so read long runs
     # The largest tiles are the fastest on a GPU, if there are enough of them to keep all of it busy.
     on_gpu = (128, 256) if dtype.itemsize == 2 and rows * cols >= 2**22 else (64, 128)
-    want_m, want_n, want_k = target.pick(
-        cpu=on_cpu, tpu=(512, 512, 512), gpu=(*on_gpu, 128 // dtype.itemsize)
-    )
+    k_on_gpu = 128 // dtype.itemsize
+    want_m, want_n, want_k = target.pick(cpu=on_cpu, tpu=(512, 512, 512), gpu=(*on_gpu, k_on_gpu))
     m, n = target.split(rows, want_m, matrix=True), target.split(cols, want_n, matrix=True, vectors=True)
     return m, n, target.split(depth, want_k, matrix=True)

@@ -20,6 +20,9 @@ _SMALLER_TILES = (
 _SLICE_THE_REF = "Slice the ref, as in x_ref[:8, :], or cut the array before the launch."
 _IN_THE_WRAPPER = "Rearrange the array before the launch, or choose whole blocks in an index map."
 
+# How JAX's lowerings, and the zoo's GPU back end, name a primitive that they lack.
+_MISSING = r"(?:Unimplemented primitive in Pallas \w+ lowering.*?:|because it uses(?= \w+\.$)) (\w+)"
+
 # Ways to do without a primitive.
 _INSTEAD = {
     "cumsum": "Multiply by a triangular matrix of ones, as zoo.cumsum does.",
@@ -105,9 +108,7 @@ _ADVICE = [
 
 def advise(error: str, platform: str) -> tuple[str | None, str | None]:
     """The cause of an error and its fix, or None for both if it is not a common one."""
-    if missing := re.search(
-        r"(?:Unimplemented primitive in Pallas \w+ lowering.*?:|because it uses(?= \w+\.$)) (\w+)", error
-    ):
+    if missing := re.search(_MISSING, error):
         chip, name = "TPU" if platform == "tpu" else "GPU", missing[1]
         general = "Do that step before or after the launch, or build it from simpler operations."
         return f"A {chip} kernel cannot use the primitive {name}.", _INSTEAD.get(name, general)

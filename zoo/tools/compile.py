@@ -96,10 +96,10 @@ class Compilation(Tabular):
                     "does not lower" if build.stage == "lowering" else "does not compile",
                     build.explanation,
                 ]
-            lines = [kernel.summary for kernel in build.kernels] + [LOWERED_ONLY] * (
-                build.stage == "lowering"
-            )
-            return ["lowers" if build.stage == "lowering" else "compiles", "\n".join(lines)]
+            lines = [kernel.summary for kernel in build.kernels]
+            if build.stage == "lowering":
+                return ["lowers", "\n".join([*lines, LOWERED_ONLY])]
+            return ["compiles", "\n".join(lines)]
 
         return ["chip", "result", ""], [[CHIPS[build.chip].title, *row(build)] for build in self.builds]
 

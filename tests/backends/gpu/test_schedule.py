@@ -68,6 +68,8 @@ def skipping(condition):
         (lambda i, k, n: (k + 1) * 3 > n, True),
         (lambda i, k, n: (k >= i - 4) & (2 * k < n + k) & (i != 9), True),
         (lambda i, k, n: n > 0, True),
+        (lambda i, k, n: n < 3 - 40 * k, True),
+        (lambda i, k, n: n <= 3 - 40 * k, True),
         (lambda i, k, n: 100 * k - 300 < n, True),
         (lambda i, k, n: (k < n) & (k % 2 == 0), False),
         (lambda i, k, n: (k < 2) | (k > n), False),
@@ -162,3 +164,28 @@ def test_threads_wait_for_each_other_between_uses_of_a_workspace():
     accesses = [name for name in names_in(loop.bodies[0]) if name in ("load", "store", "barrier")]
     assert accesses == ["barrier", "store", "barrier", "load", "store"]
     assert_same(call, whole_numbers(8))
+
+
+@pytest.mark.parametrize(
+    ("spec", "barriers"),
+    [(pl.BlockSpec((8,), lambda i: i // 2), 0), (pl.BlockSpec((pl.Element(8),), lambda i: 2 * i), 1)],
+    ids=["blocked", "overlapping"],
+)
+def test_a_store_waits_for_itself_only_if_its_steps_may_overlap(spec, barriers):
+    def kernel(out_ref):
+        out_ref[...] = jnp.full(8, pl.program_id(0), jnp.float32)
+
+    call = zoo.pallas_call(kernel, shaped(16), grid=4, out_specs=spec)
+    assert names_in(routine_of(call).body).count("barrier") == barriers
+    assert_same(call)
+
+
+def test_an_update_in_place_copies_nothing():
+    def kernel(x_ref, out_ref):
+        mine = pl.ds(4 * pl.program_id(0), 4)
+        out_ref[mine] = x_ref[mine] + 1
+
+    call = zoo.pallas_call(kernel, shaped(20), grid=5, input_output_aliases={0: 0})
+    routine = routine_of(call, shaped(20))
+    assert (routine.programs, routine.workspaces) == (5, [])
+    assert_same(call, whole_numbers(20))

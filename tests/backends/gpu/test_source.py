@@ -34,7 +34,7 @@ def test_a_matmul_reads_like_one_written_by_hand():
     text = triton(matmul, shaped(512, 1024, dtype=jnp.bfloat16), shaped(1024, 512, dtype=jnp.bfloat16))
     assert "def matmul_kernel(a_ref, b_ref, out_ref):" in text
     assert "    for id2 in range(16):\n" in text and "        total += tl.dot(a, b)\n" in text
-    assert "mask" not in text and "num_warps=8, num_stages=3" in text
+    assert "mask" not in text and "num_warps=8," in text and "num_stages=3," in text
 
 
 def test_it_needs_neither_triton_nor_torch():
@@ -51,12 +51,15 @@ def test_it_needs_neither_triton_nor_torch():
 @pytest.mark.triton
 @pytest.mark.parametrize("name", ["lambda", "2d", 'a"""\nimport os', "tl", "maximum", "é"])
 def test_any_name_gives_valid_source(name):
-    def kernel(tl, range, grid, maximum, lanes):
-        lanes[...] = jnp.maximum(tl[...], range[...]) + grid[...] + maximum[...]
+    def kernel(tl, range, grid, params, lanes):
+        lanes[...] = jnp.maximum(tl[...], range[...]) + grid[...] + params[...]
 
     x = np.arange(3, dtype=np.float32)
     call = zoo.pallas_call(kernel, x, name=name)
-    compile(ast.parse(triton(call, x, x, x, x)), "source", "exec")
+    function = next(
+        node for node in ast.parse(triton(call, x, x, x, x)).body[::-1] if getattr(node, "decorator_list", 0)
+    )
+    assert [arg.arg for arg in function.args.args][2:] == ["grid2", "params2", "lanes"]
     with zoo.config(target="gpu-interpret"):
         np.testing.assert_array_equal(call(x, x, x, x), 3 * x)
 
@@ -123,6 +126,7 @@ def _random_bits(out_ref):
     ("kernel", "shape", "reason"),
     [
         (_random_bits, (8, 128), "`_random_bits`, because it uses prng_seed"),
+        (lambda out: out.set(1.0, 5), (2**31,), "slices an axis of 2³¹"),
         (lambda out: out.set(jnp.zeros(out.shape)), (1025, 1024), "a tile of 2048 × 1024 has more"),
     ],
 )

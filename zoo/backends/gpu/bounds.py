@@ -86,5 +86,7 @@ def _slope(x: Value, position: Value, moving: set[Value], makers: dict[Value, Op
 
 def _count(low: Array, high: Array, *, slope: int, or_equal: bool, most: int) -> Array:
     """At how many of the steps 0, 1, ... `low + slope * step` is still below `high`."""
-    room = jnp.clip(high, low - or_equal, low + (most * slope - or_equal)) - low  # `high` may be huge
-    return lax.div(room + (slope - 1 + or_equal), jnp.int32(slope))
+    room, enough = jnp.maximum(high, low) - low, most * slope - or_equal
+    room = jnp.where(room < 0, enough, jnp.minimum(room, enough))  # negative if the difference overflows
+    count = lax.div(room + (slope - 1 + or_equal), jnp.int32(slope))
+    return jnp.where(high < low, 0, count) if or_equal else count

@@ -10,7 +10,7 @@ on which it does not vary, and broadcasts as in NumPy.
 import dataclasses
 import itertools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -158,10 +158,14 @@ class Builder:
         op = self.made_by(x, "reshape")
         return op.inputs[0] if op and op.inputs[0].shape == (max(x.shape, default=0),) else None
 
-    def _conjuncts(self, x: Value) -> Iterator[Value]:
-        yield x
-        if op := self.made_by(x, "and"):
-            yield from itertools.chain(*map(self._conjuncts, op.inputs))
+    def _conjuncts(self, x: Value) -> set[Value]:
+        """The conditions that are known to hold where `x` does."""
+        found, pending = set(), [x]
+        while pending:
+            if (y := pending.pop()) not in found:
+                found.add(y)
+                pending += op.inputs if (op := self.made_by(y, "and")) else []
+        return found
 
     def _simplified(self, name: str, args: list[Value], dtype: np.dtype) -> Value | None:
         a, b = args[0], args[-1]

@@ -6,17 +6,21 @@ from collections.abc import Callable, Sequence
 from zoo.backends.gpu.builder import padded
 from zoo.backends.gpu.writer import Writer
 from zoo.backends.operations import Body, Op, Value
-from zoo.backends.recorder import BOOL, INT32
+from zoo.backends.recorder import INT32
 
 
 class ControlWriter(Writer):
     def _at(self, op: Op) -> list[Value]:
         return self.run(op.bodies[0], self[op.inputs[0]])
 
-    def _cond(self, op: Op, case: int = 0) -> list[Value]:
-        code, which, last = self.code, self[op.inputs[0]], len(op.bodies) - 1
-        is_later = code.call("gt", which, case) if case < last else code.constant(False, BOOL)
-        branches = [functools.partial(self.run, op.bodies[case]), functools.partial(self._cond, op, case + 1)]
+    def _cond(self, op: Op, cases: range | None = None) -> list[Value]:
+        """A choice among many cases halves them at each `if`."""
+        cases = cases or range(len(op.bodies))
+        if len(cases) == 1:
+            return self.run(op.bodies[cases[0]])
+        halves = cases[: len(cases) // 2], cases[len(cases) // 2 :]
+        is_later = self.code.call("gt", self[op.inputs[0]], halves[0][-1])
+        branches = [functools.partial(self._cond, op, half) for half in halves]
         if is_later.constant is not None:
             return branches[bool(is_later.constant)]()
         state = _State(self, op, op.outputs)

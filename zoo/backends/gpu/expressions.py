@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from zoo.backends.operations import MATHS, Op, Value
+from zoo.backends.operations import ELEMENTWISE, MATHS, Op, Value
 from zoo.backends.recorder import BOOL, FLOAT32, INT32
 
 # How tightly Python binds, from a comparison up to a name or a call.
@@ -95,35 +95,38 @@ def number(x: Value) -> Text:
     value = float(x.constant)
     if not math.isfinite(value):
         return Text(f'float("{value}")')
-    return Text(repr(float(str(x.constant)) if x.dtype == FLOAT32 and abs(value) < 1e38 else value), UNARY)
+    short = float(str(x.constant)) if x.dtype == FLOAT32 and abs(value) < 1e38 else value
+    return Text(repr(short if x.dtype.type(short) == x.constant else value), UNARY)
 
 
 def typed_number(x: Value) -> Text:
     """Triton takes a number that stands alone for a float32 or an int32."""
     if x.dtype in (BOOL, INT32) or (x.dtype == FLOAT32 and not 0 < abs(x.constant) < 1e-37):
         return number(x)
+    return _tensor(x)
+
+
+def _tensor(x: Value) -> Text:
     return Text(f"tl.full([], {number(x).code}, {type_name(x.dtype)})")
 
 
 def expression(op: Op, text: Callable[[Value], Text]) -> Text:
     """`text` writes one of the inputs."""
     name, inputs, params = op.name, op.inputs, op.params
+    if name in ELEMENTWISE and all(x.constant is not None for x in inputs):
+        text = _tensor  # or Python would do the arithmetic, by its own rules
     args = [text(x).code for x in inputs]
     if name in ("load", "store"):
         pointers = args[0] if inputs[1].constant == 0 else f"{args[0]} + {text(inputs[1]).inside(SUM)}"
         mask = [] if inputs[2].constant else [f"mask={args[2]}"]
         if name == "store":
             return _call("tl.store", pointers, args[3], *mask)
-        other = args[3] if inputs[3].constant is None else number(inputs[3]).code
+        other = number(inputs[3]).code if inputs[3].constant == 0 else args[3]
         return _call("tl.load", pointers, *mask, *[f"other={other}"] * len(mask))
     if name == "barrier":
         return _call("tl.debug_barrier")
 
     (result,) = op.outputs
-    if inputs and all(x.constant is not None for x in inputs) and name != "broadcast":
-        # Or Python would do the arithmetic, by its own rules.
-        first = Text(f"tl.full([], {number(inputs[0]).code}, {type_name(inputs[0].dtype)})")
-        args, text = [first.code, *args[1:]], lambda x, rest=text: first if x is inputs[0] else rest(x)  # type: ignore[misc]
     if name == "rem" and result.dtype.kind == "f":  # Triton's `%` loses digits when the quotient is large
         return _call("libdevice.fmod", *args)
     if name in _OPERATORS:
@@ -166,7 +169,7 @@ def _operator(op: Op, text: Callable[[Value], Text]) -> Text:
     )  # rounds towards 0 in Triton
     a, b = op.inputs
     left = number(a) if a.constant is not None and b.constant is None else text(a)
-    right = number(b) if b.constant is not None and a is not b else text(b)
+    right = number(b) if b.constant is not None else text(b)
     return Text(f"{left.inside(max(binding, OR))} {symbol} {right.inside(binding + 1)}", binding)
 
 

@@ -14,12 +14,16 @@ Place = tuple[list[Value], list[Value]]
 
 @dataclasses.dataclass(frozen=True)
 class View:
-    """A part of an array. `locate` turns an index into the view into one into the array."""
+    """A part of an array. `locate` turns an index into the view into one into the array.
+
+    A view `is_fixed` if, from one step of a loop to another, it stays put or moves clear of itself.
+    """
 
     array: Value
     shape: tuple[int, ...]
     locate: Callable[[list[Value]], Place]
     name: str
+    is_fixed: bool = False
 
 
 class Memory:
@@ -30,7 +34,7 @@ class Memory:
 
     def whole(self, array: Value, *first: Value) -> View:
         """An array, or what is left of it once its `first` axes are indexed."""
-        return View(array, array.shape[len(first) :], lambda index: ([*first, *index], []), array.name)
+        return View(array, array.shape[len(first) :], lambda index: ([*first, *index], []), array.name, True)
 
     def block(self, array: Value, block: Block, starts: Sequence[Value]) -> View:
         """A block that would lie outside its array is moved back, as on a CPU."""
@@ -41,7 +45,13 @@ class Memory:
         ]
         sizes = [None if axis in block.squeezed else size for axis, size in enumerate(block.shape)]
         view = self.window(self.whole(array), corner, sizes, [1] * len(sizes), slides=False)
-        return dataclasses.replace(view, name=block.ref.name)
+        is_fixed = all(
+            size == 1
+            or x.constant is not None
+            or ((op := code.made_by(x, "mul")) and op.inputs[1].constant == size)
+            for x, size in zip(starts, block.shape, strict=True)
+        )
+        return dataclasses.replace(view, name=block.ref.name, is_fixed=is_fixed)
 
     def window(
         self,
@@ -124,7 +134,7 @@ class Memory:
 
     def store(self, view: View, x: Value, mask: Value | None = None) -> None:
         offsets, mask = self._address(view, mask, x)
-        self.code.emit(Op("store", [view.array, offsets, mask, x], []))
+        self.code.emit(Op("store", [view.array, offsets, mask, x], [], {"is_fixed": view.is_fixed}))
 
 
 def _index_name(shape: tuple[int, ...]) -> str:
@@ -151,7 +161,9 @@ def add_barriers(body: Body, pending: frozenset[Op] = frozenset()) -> frozenset[
     ops = []
     for op in body.ops:
         if op.name in ("load", "store"):
-            earlier = {other.name for other in pending if other is not op and other.inputs[0] is op.inputs[0]}
+            # A store that comes back to the very same addresses gives each one to the same thread again.
+            others = pending - {op} if op.params.get("is_fixed") else pending
+            earlier = {other.name for other in others if other.inputs[0] is op.inputs[0]}
             if "store" in earlier or (earlier and op.name == "store"):
                 ops.append(Op("barrier", [], []))
                 pending = frozenset()

@@ -88,7 +88,10 @@ class _Scheduler:
         self.loaded = {op.inputs[0].root for op in ops if op.name in LOADS}
 
         blocks = program.inputs + program.outputs
-        self.held = [Held(b, program.depth(b, self.loops)) for b in blocks if self._is_held(b)]
+        depths = {block: program.depth(block, self.loops) for block in blocks}
+        for new, old in program.aliases.items():  # so that one is written back before the other is fetched
+            depths[new] = depths[old] = max(depths[new], depths[old])
+        self.held = [Held(block, depths[block]) for block in blocks if self._is_held(block)]
         self.blocks = {block.ref: block for block in blocks if not self._is_held(block)}
         self.blocks |= {held.place: held.block for held in self.held}
         self.arrays = {ref: program.aliases.get(block, block) for ref, block in self.blocks.items()}
@@ -105,11 +108,18 @@ class _Scheduler:
             if not block.is_fetched and block not in program.aliases.values():
                 raise UnsupportedError(f"it stores to its input {ref.name}, which no output is aliased to")
             return block.is_fetched
-        is_overwritten = any(
-            old is block and new.ref in program.written for new, old in program.aliases.items()
-        )
-        is_small = ref not in self.in_parts or math.prod(ref.shape) <= _LARGEST_COPY
-        return is_overwritten and ref in self.loaded and block.is_fetched and is_small
+        output = next((new.ref for new, old in program.aliases.items() if old is block), None)
+        if output not in program.written or ref not in self.loaded or not block.is_fetched:
+            return False
+        if ref not in self.in_parts:
+            return True
+        # This copy would be in a workspace. It is made only if it is small, and a load can follow a store.
+        ops = program.body.ops
+        first_store = next(n for n, op in enumerate(ops) if output in op.writes)
+        is_own = all(program.ids[axis] in block.starts.uses for axis in self.parallel)
+        has_steps = any(program.grid[axis].constant != 1 for axis in self.loops)
+        matters = has_steps or ref in _touched(ops[first_store:], LOADS)
+        return matters and is_own and math.prod(ref.shape) <= _LARGEST_COPY
 
     def schedule(self) -> Schedule:
         ops = self.program.body.ops

@@ -19,7 +19,9 @@ from zoo.backends.operations import Body, Op, Value
 _LONGEST_EXPRESSION = 5  # operations
 _NAMES = {"dot": "product", "exp": "exponential", "arange": "lanes", "where": "selected", "convert": "cast"}
 _TAKEN = {*keyword.kwlist, *dir(builtins), *HELPERS, "tl", "triton", "libdevice", "torch", "device", "os"}
-_TAKEN |= {"grid", "warmup", "num_warps", "num_stages", "num_ctas", "debug", "self"}  # options of a launch
+# Triton's launcher uses these beside a kernel's arguments.
+_TAKEN |= {"grid", "warmup", "num_warps", "num_stages", "num_ctas", "debug", "enable_fp_fusion"}
+_TAKEN |= {"self", "params", "options", "backend", "specialize_impl"}
 
 
 class Names:
@@ -174,14 +176,17 @@ class _Printer:
 
     def _assign(self, depth: int, targets: Sequence[Value], values: Sequence[Value]) -> None:
         """All at once, since one variable's new value may be another's old one."""
-        pairs = [(self._name(x), self._text(y).code) for x, y in zip(targets, values, strict=True)]
-        pairs = [pair for pair in pairs if pair[0] != pair[1]]
+        changes = [(self._name(x), y) for x, y in zip(targets, values, strict=True)]
+        changes = [(name, y) for name, y in changes if name != self._text(y).code]
+        # Triton's interpreter would leave a constant in a tuple as a Python number.
+        constants = [(name, self._text(y).code) for name, y in changes if y.constant is not None]
+        pairs = [(name, self._text(y).code) for name, y in changes if y.constant is None]
         overlap = {name for name, _ in pairs} & {
             self.names[y] for y in self._reads(values) if y in self.names
         }
         if overlap and len(pairs) > 1:
             pairs = [(", ".join(name for name, _ in pairs), ", ".join(text for _, text in pairs))]
-        for name, text in pairs:
+        for name, text in pairs + constants:
             self._say(depth, f"{name} = {text}")
 
     def _body(self, body: Body, targets: Sequence[Value], depth: int) -> None:

@@ -93,7 +93,8 @@ builder.get_bf16 = lambda number: _bfloat([number])
 
 
 def _elementwise(fn: Any, *args: Any) -> Any:
-    tiles = tl.broadcast(*args) if len(args) == 2 else [interpreter.interpreter_semantic.to_tensor(args[0])]
+    tiles = [interpreter.interpreter_semantic.to_tensor(x) for x in args]
+    tiles = tl.broadcast(*tiles) if len(tiles) == 2 else tiles
     data = np.asarray(fn(*(x.handle.data for x in tiles))).astype(tiles[0].handle.data.dtype)
     return tensor(data, tiles[0].dtype, tuple(int(size) for size in tiles[0].shape))
 

@@ -114,8 +114,8 @@ class Writer:
         return self.code.lanes(padded(op.outputs[0].shape), op.params["axis"])
 
     def _broadcast(self, op: Op) -> Value:
-        x = self[op.inputs[0]]
-        lengths = dict(zip(op.params["axes"], x.shape, strict=False))
+        x = self.code.transpose(self[op.inputs[0]], np.argsort(op.params["axes"]).tolist())
+        lengths = dict(zip(sorted(op.params["axes"]), x.shape, strict=False))
         return self.code.reshape(x, [lengths.get(axis, 1) for axis in range(len(op.outputs[0].shape))])
 
     def _transpose(self, op: Op) -> Value:
