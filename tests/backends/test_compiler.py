@@ -256,8 +256,16 @@ def _shifting_carries(x):
         lambda x: lax.switch(x[1, 3].astype(int) * 15, [lambda n=n: x + n for n in range(110)]),
         lambda x: lax.bitcast_convert_type(jnp.where(x > 3, np.uint32(0x15AE43FD).view("f4"), x), "u4") % 16,
         _shifting_carries,
+        lambda x: jnp.where((x[0, 1] == 1) & (x > 3), x, 0),
     ],
-    ids=["unsorted broadcast", "constant arguments", "many branches", "awkward constant", "constant carry"],
+    ids=[
+        "unsorted broadcast",
+        "constant arguments",
+        "many branches",
+        "awkward constant",
+        "constant carry",
+        "scalar mask",
+    ],
 )
 def test_rare_forms(fn, compiler):
     ((ours, theirs),) = in_one_kernel(lambda x: [fn(x)], jnp.arange(8.0).reshape(2, 4), ours=compiler)

@@ -9,7 +9,6 @@ from typing import Any
 
 from zoo.backends import gpu
 from zoo.backends.gpu import launch, resources, source
-from zoo.backends.gpu.expressions import type_name
 from zoo.backends.gpu.routine import Routine
 from zoo.backends.gpu.translate import translate
 from zoo.backends.kernel import Kernel, equations
@@ -81,11 +80,9 @@ def request(found: Sequence[Routine], chip: Chip) -> dict[str, Any]:
     kernels = []
     for routine in found:
         resources.require_room(routine, chip.capability)
-        (text, name), kernel = source.kernel(routine), described(routine, chip)
-        types = [type_name(x.dtype).removeprefix("tl.") for x in routine.arrays]
-        options = {"num_warps": kernel.warps, "num_stages": kernel.stages}
-        kernels.append({"text": text, "name": name, "types": types, **options})
-    return {"capability": chip.capability, "kernels": kernels}
+        text, name = source.kernel(routine)
+        kernels.append({"text": text, "name": name, **resources.wishes(routine, chip.capability)})
+    return {"kernels": kernels}
 
 
 def outcome(found: Sequence[Routine], chip: Chip, answer: dict[str, Any]) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from jax import lax
 import zoo
 from tests.backends import random_kernels
 from tests.backends.gpu.kernels import from_lesson, shaped
+from zoo.backends.gpu import resources
 from zoo.backends.operations import MATHS
 from zoo.tools.chips import CHIPS
 
@@ -77,3 +78,10 @@ def test_every_elementwise_function():
     arrays = [shaped(5, dtype=dtype) for dtype in ("float32", "bfloat16", "uint32", "int8")]
     (build,) = zoo.compile(all_types, *arrays, chips="h100").builds
     assert (build.error, len(build.kernels)) == (None, 2)
+
+
+def test_stages_are_dropped_until_the_tiles_fit(monkeypatch):
+    monkeypatch.setattr(resources, "stages", lambda *_: 3)  # an estimate that is too hopeful
+    x = shaped(1024, 1024, dtype=jnp.bfloat16)
+    (build,) = zoo.compile(from_lesson(14, "matmul"), x, x, 128, 128, 128, chips="a10").builds
+    assert (build.error, build.kernels[0].stages) == (None, 2)

@@ -19,25 +19,36 @@ from typing import Any
 import triton
 from triton.backends.compiler import GPUTarget
 
+OPTIONS = {"enable_fp_fusion": True}  # Triton's default is due to change
 
-def build(folder: Path, capability: int, text: str, name: str, types: list[str], **options: int) -> Any:
-    """`types` has that of each array's elements, as in `tl.float32`."""
-    file = folder / f"kernel{len(list(folder.iterdir()))}.py"
-    file.write_text(text, encoding="utf-8")
-    kernel = runpy.run_path(str(file))[name]
-    signature = {
-        arg: f"*{getattr(triton.language, dtype)}" for arg, dtype in zip(kernel.arg_names, types, strict=True)
-    }
-    signature = {arg: dtype.replace("uint", "u").replace("int", "i") for arg, dtype in signature.items()}
+
+def fitted(kernel: Any, types: list[str], capability: int, room: int, warps: int, stages: list[int]) -> Any:
+    """The kernel, compiled with the first number of `stages` that fits in `room` bytes, or else the last.
+
+    `types` names the elements of each array, as in "float32".
+    """
+    codes = [str(getattr(triton.language, name)).replace("uint", "u").replace("int", "i") for name in types]
+    signature = {arg: f"*{code}" for arg, code in zip(kernel.arg_names, codes, strict=True)}
     aligned = {(n,): [["tt.divisibility", 16]] for n in range(len(types))}  # as XLA's arrays are
     source = triton.compiler.ASTSource(kernel, signature, attrs=aligned)
-    options["enable_fp_fusion"] = True  # as at a launch
-    compiled = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
+    for count in stages:
+        options = {"num_warps": warps, "num_stages": count, **OPTIONS}
+        compiled = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
+        if compiled.metadata.shared <= room:
+            break
+    return compiled
+
+
+def build(folder: Path, text: str, name: str, **options: Any) -> dict[str, Any]:
+    file = folder / f"kernel{len(list(folder.iterdir()))}.py"
+    file.write_text(text, encoding="utf-8")
+    compiled = fitted(runpy.run_path(str(file))[name], **options)
 
     (cubin := file.with_suffix(".cubin")).write_bytes(compiled.asm["cubin"])
     usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
     matrix = re.search(r"\b(wgmma|mma)\.(?:mma_async|sync)", compiled.asm["ptx"])
     return {
+        "stages": compiled.metadata.num_stages,
         "shared_memory": compiled.metadata.shared,
         "spills": max(map(int, re.findall(r"STACK:(\d+)", usage))),
         "matrix_instructions": matrix[1] if matrix else "",
@@ -51,7 +62,7 @@ def work(jobs: list[dict[str, Any]], folder: Path) -> None:
         error, kernels, start = None, [], time.perf_counter()
         signal.alarm(job["patience"])  # it ends this process, even in the middle of a compiler
         try:
-            kernels = [build(folder, job["capability"], **kernel) for kernel in job["kernels"]]
+            kernels = [build(folder, **kernel) for kernel in job["kernels"]]
         except Exception as failure:
             error = f"{type(failure).__name__}: {failure}"
         seconds = round(time.perf_counter() - start, 2)

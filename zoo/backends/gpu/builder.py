@@ -83,7 +83,7 @@ class Builder:
     def label(self, x: Value, name: str) -> Value:
         """Ask for a variable of this name in the source. The first name that a value gets stays."""
         named = self._vector(x) or x
-        if named.constant is None and not named.name and not self.made_by(named, "arange"):
+        if named.constant is None and not named.name:
             named.name = name.removesuffix("_ref")
         return x
 
@@ -225,6 +225,7 @@ class Builder:
     def lanes(self, shape: Sequence[int], axis: int) -> Value:
         """Each element's position along one axis."""
         numbers = self.within(self.pure("arange", [], [shape[axis]], INT32), 0, shape[axis] - 1)
+        self.label(numbers, f"lanes{shape[axis]}")
         return self.reshape(numbers, [size if n == axis else 1 for n, size in enumerate(shape)])
 
     def reshape(self, x: Value, shape: Sequence[int]) -> Value:

@@ -47,17 +47,22 @@ def run(routine: Routine, *args: Array) -> list[Array]:
 
     import jax_triton
 
+    from zoo.backends.gpu import build
+
+    kernel, wishes = _load(*source.kernel(routine)), resources.wishes(routine, capability)
+    if capability and len(wishes["stages"]) > 1:
+        options["num_stages"] = build.fitted(kernel, **wishes).metadata.num_stages
     with warnings.catch_warnings():  # what replaces this argument cannot be used inside a lowering rule
         warnings.filterwarnings("ignore", "input_output_aliases is deprecated")
         results = jax_triton.triton_call(
             *args,
-            kernel=_load(*source.kernel(routine)),
+            kernel=kernel,
             out_type=[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in routine.results],
             grid=routine.programs,
             name=routine.name,
             input_output_aliases=routine.aliases,
             compute_capability=capability,
-            backend_options={"enable_fp_fusion": True},  # Triton's default is due to change
+            backend_options=build.OPTIONS,
             **options,
         )
     return results[: len(routine.outputs)]

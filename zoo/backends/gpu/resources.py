@@ -5,9 +5,12 @@ while the matrix units work on this one. The rules give the settings that were f
 an accumulator of 128 × 128 or more, 4 for a smaller one, and 3 stages for matmul, attention and convolution.
 """
 
+import collections
 import math
 from collections.abc import Iterator
+from typing import Any
 
+from zoo.backends.gpu.expressions import type_name
 from zoo.backends.gpu.routine import Routine
 from zoo.backends.operations import Body, Op, Value
 
@@ -40,6 +43,19 @@ def stages(routine: Routine, capability: int) -> int:
     return 1
 
 
+def wishes(routine: Routine, capability: int) -> dict[str, Any]:
+    """The arguments of `build.fitted`. Only Triton can tell what really fits, so it may take fewer stages."""
+    most = stages(routine, capability)
+    is_free = any(_needs(routine.body)) and not getattr(routine.asked, "num_stages", None)
+    return {
+        "types": [type_name(x.dtype).removeprefix("tl.") for x in routine.arrays],
+        "capability": capability,
+        "room": shared_memory(capability),
+        "warps": warps(routine),
+        "stages": list(range(most, 0, -1)) if is_free else [most],
+    }
+
+
 def require_room(routine: Routine, capability: int) -> None:
     """Refuse at once what cannot fit even with one stage. Triton could take many minutes to find that out."""
     factors = [op.inputs[1] for op in routine.body.walk() if op.name == "dot"]
@@ -69,5 +85,8 @@ def _needs(body: Body) -> Iterator[tuple[int, int]]:
         ops: list[Op] = loop.bodies[0].ops
         loads = {op.outputs[0] for op in ops if op.name == "load"}
         turned = {op.outputs[0]: op.inputs[0] for op in ops if op.name == "transpose"}
-        if factors := {turned.get(x, x) for op in ops if op.name == "dot" for x in op.inputs}:
-            yield sum(map(_bytes, loads)), sum(map(_bytes, factors - loads))
+        factors = collections.Counter(turned.get(x, x) for op in ops if op.name == "dot" for x in op.inputs)
+        # A float32 tile that is a factor of two products may be kept in two layouts.
+        kept = [x for x, uses in factors.items() if x not in loads or (uses > 1 and x.dtype.itemsize == 4)]
+        if factors:
+            yield sum(map(_bytes, loads)), sum(map(_bytes, kept))

@@ -17,7 +17,7 @@ from zoo.backends.gpu.routine import Routine
 from zoo.backends.operations import Body, Op, Value
 
 _LONGEST_EXPRESSION = 5  # operations
-_NAMES = {"dot": "product", "exp": "exponential", "arange": "lanes", "where": "selected", "convert": "cast"}
+_NAMES = {"dot": "product", "exp": "exponential", "where": "selected", "convert": "cast"}
 _TAKEN = {*keyword.kwlist, *dir(builtins), *HELPERS, "tl", "triton", "libdevice", "torch", "device", "os"}
 # Triton's launcher uses these beside a kernel's arguments.
 _TAKEN |= {"grid", "warmup", "num_warps", "num_stages", "num_ctas", "debug", "enable_fp_fusion"}

@@ -89,6 +89,15 @@ def _dot(original: Any, a: Any, b: Any, *rest: Any) -> Any:
 builder.get_bf16 = lambda number: _bfloat([number])
 
 
+# It gives a comparison the type of its operands, and then spreads a scalar one over a tile as floats.
+
+
+@wrapping(builder, "binary_op")
+def _binary(original: Any, *args: Any) -> Any:
+    result = original(*args)
+    return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+
+
 # It cannot call NVIDIA's libdevice.
 
 
