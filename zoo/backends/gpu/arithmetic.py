@@ -34,6 +34,10 @@ def elementwise(code: Builder, name: str, args: Sequence[Value], dtype: np.dtype
         is_zero = code.call("eq", args[1], 0)
         result = code.call(name, x, code.call("where", is_zero, 1, args[1]))
         return code.call("where", is_zero, code.constant(-1, dtype) if name == "div" else x, result)
+    if name == "neg" and dtype.kind == "f":  # Triton 3.7 computes 0 - x, which loses the sign of a zero
+        return code.call("mul", x, -1)
+    if name == "not" and dtype.kind == "u":  # and its interpreter cannot invert an unsigned integer
+        return code.call("xor", x, code.constant(-1, dtype))
     if name in SHIFTS:
         return _shift(code, name, *args)
     if name in ("population_count", "clz") and dtype.itemsize < 4:
