@@ -96,7 +96,7 @@ def test_bench(zoo_command, small_silu):
         (["check", "matmull"], "Did you mean matmul?"),
         (["bench", "[red]x"], "no operator called '[red]x'"),
         (["check", "--dtype", "int8"], "--dtype must be one of"),
-        (["compile", "--chip", "a100"], "chip must be one of"),
+        (["compile", "--chip", "h1000"], "chip must be one of"),
         (["compile", "--env", "nowhere"], "no compiler environment in nowhere"),
         (["compile", "--shape", "8"], "name one operator"),
         (["compile", "nowhere.py:f", "--shape", "8"], "There is no file nowhere.py"),

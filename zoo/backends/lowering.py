@@ -13,8 +13,8 @@ from jax.interpreters import mlir
 
 from zoo.backends import internals, native, runner, simulator, trial
 from zoo.backends.gpu import fallback, interpreter, launch
-from zoo.backends.gpu.translate import translate
-from zoo.backends.kernel import Kernel
+from zoo.backends.gpu.translate import refusal, translate
+from zoo.backends.kernel import Kernel, UnsupportedError
 
 # The marks. AUTO is NATIVE where the compiler can take the kernel, and otherwise RUNNER.
 AUTO, NATIVE, RUNNER = ON_CPU = "auto", "native", "runner"
@@ -47,7 +47,12 @@ def _lower(platform: str, context: Any, *operands: Any, interpret: Any, **params
     if interpret == TRITON and platform == "cpu":
         interpret = False  # which Pallas refuses
     elif interpret == TRITON and launch.is_left_to_jax(kernel):
-        interpret, params["compiler_params"] = False, kernel.triton_params or fallback.params(num_stages=2)
+        params["compiler_params"] = kernel.triton_params or fallback.params(num_stages=2)
+        try:
+            return internals.stock_lowering(context, *operands, interpret=False, **params)
+        except (NotImplementedError, ValueError) as error:
+            ours = refusal(kernel, native.refusal(kernel))
+            raise UnsupportedError(f"{ours} JAX's own Triton lowering refuses it too: {error}") from error
 
     if interpret in (TRITON, TRITON_INTERPRETER):
         run = functools.partial((launch if interpret == TRITON else interpreter).run, translate(kernel))

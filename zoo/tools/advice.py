@@ -21,7 +21,7 @@ _SLICE_THE_REF = "Slice the ref, as in x_ref[:8, :], or cut the array before the
 _IN_THE_WRAPPER = "Rearrange the array before the launch, or choose whole blocks in an index map."
 
 # How JAX's lowerings, and the zoo's GPU back end, name a primitive that they lack.
-_MISSING = r"(?:Unimplemented primitive in Pallas \w+ lowering.*?:|because it uses(?= \w+\.$)) (\w+)"
+_MISSING = r"(?:Unimplemented primitive in Pallas \w+ lowering.*?:|because it uses(?= \w+\.)) (\w+)"
 
 # Ways to do without a primitive.
 _INSTEAD = {

@@ -9,8 +9,8 @@ from jax import lax
 
 import zoo
 from tests.backends import random_kernels
-from tests.backends.gpu.kernels import from_lesson, shaped
-from zoo.backends.gpu import resources
+from tests.backends.gpu.kernels import from_lesson, routine_of, shaped
+from zoo.backends.gpu import launch, resources, source
 from zoo.backends.operations import MATHS
 from zoo.tools.chips import CHIPS
 
@@ -85,3 +85,17 @@ def test_stages_are_dropped_until_the_tiles_fit(monkeypatch):
     x = shaped(1024, 1024, dtype=jnp.bfloat16)
     (build,) = zoo.compile(from_lesson(14, "matmul"), x, x, 128, 128, 128, chips="a10").builds
     assert (build.error, build.kernels[0].stages) == (None, 2)
+
+
+@pytest.mark.parametrize("start", [lambda x: x, jnp.ones_like], ids=["loaded", "constant"])
+def test_two_carries_that_start_alike_are_both_carried(start):
+    """The interpreter is right either way, so look at what the compiler has made of the loop."""
+    from zoo.backends.gpu import build
+
+    def kernel(x_ref, out_ref):
+        x = start(x_ref[...])
+        out_ref[...] = lax.fori_loop(0, 9, lambda _, pair: (pair[1], pair[0] + pair[1]), (x, x))[0]
+
+    routine = routine_of(zoo.pallas_call(kernel, shaped(8)), shaped(8))
+    compiled = build.fitted(launch._load(*source.kernel(routine)), **resources.wishes(routine, 90))
+    assert ":2 = scf.for" in compiled.asm["ttir"]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from zoo.backends.gpu.builder import padded
 from zoo.backends.gpu.writer import Writer
 from zoo.backends.operations import Body, Op, Value
-from zoo.backends.recorder import INT32
+from zoo.backends.recorder import BOOL, INT32
 
 
 class ControlWriter(Writer):
@@ -37,7 +37,7 @@ class ControlWriter(Writer):
         """A `for` loop, whose `step` takes the counter and the carries."""
         code, counter, carries = self.code, Value((), INT32, name), state.fresh()
         position = code.within(counter, code.range(start)[0], code.range(stop)[1] - 1)
-        inputs = [code.suggest(start, "start"), code.suggest(stop, "stop"), *state.gathered(firsts)]
+        inputs = [code.suggest(start, "start"), code.suggest(stop, "stop"), *state.entering(firsts)]
         body = state.body([counter, *carries], lambda: step(position, *state.scattered(carries)))
         return state.emit("for", inputs, [body])
 
@@ -81,7 +81,7 @@ class ControlWriter(Writer):
             return [*self.run(test, *values), *values]
 
         state = _State(self, op, [*test.outputs, *op.outputs])
-        inputs, fresh = state.gathered(tested(firsts)), state.fresh()
+        inputs, fresh = state.entering(tested(firsts)), state.fresh()
         body = state.body(fresh, lambda: tested(self.run(step, *state.scattered(fresh)[1:])))
         return state.emit("while", inputs, [body])[1:]
 
@@ -101,6 +101,19 @@ class _State:
         """Triton wants a variable to keep its shape, so none may leave an axis to be broadcast."""
         values = [*results, *(self.variables[ref] for ref in self.refs)]
         return [self.code.spread(x, padded(like.shape)) for x, like in zip(values, self.like, strict=True)]
+
+    def entering(self, results: Sequence[Value]) -> list[Value]:
+        """A loop's first carries, no two of them the same value.
+
+        Triton finds out what a loop carries by trying one step. After `a = b = x`, the step `a, b = b, a + b`
+        would seem to leave `a` alone, and Triton would then silently keep it at `x`.
+        """
+        code, values = self.code, self.gathered(results)
+        for n, x in enumerate(values):
+            if x in values[:n] and x.constant is None:
+                again = code.made_by(x, "broadcast") or Op("where", [code.constant(True, BOOL), x, x], [])
+                (values[n],) = code.emit(Op(again.name, again.inputs, [Value(x.shape, x.dtype)]))
+        return values
 
     def scattered(self, values: list[Value]) -> list[Value]:
         results = len(values) - len(self.refs)

@@ -19,9 +19,8 @@ from zoo.backends.kernel import Kernel
 
 def has_jax_triton() -> bool:
     """It also needs a library that comes with JAX's CUDA or ROCm plug-in."""
-    return importlib.util.find_spec("jax_triton") is not None and hasattr(
-        internals.gpu_triton, "TritonKernel"
-    )
+    has_library = hasattr(internals.gpu_triton, "TritonKernel")
+    return has_library and importlib.util.find_spec("jax_triton") is not None
 
 
 def is_left_to_jax(kernel: Kernel) -> bool:

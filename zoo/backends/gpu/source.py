@@ -23,8 +23,13 @@ _TAKEN = {*keyword.kwlist, *dir(builtins), *HELPERS, "tl", "triton", "libdevice"
 _TAKEN |= {"grid", "warmup", "num_warps", "num_stages", "num_ctas", "debug", "enable_fp_fusion"}
 _TAKEN |= {"self", "params", "options", "backend", "specialize_impl"}
 
+_MAIN = """if __name__ == "__main__":
+    device = "cpu" if triton.knobs.runtime.interpret else "cuda"  # TRITON_INTERPRET=1 needs no GPU"""
+
 
 class Names:
+    """Gives out names that are not in use. Temporaries, which ask for "t", are numbered from 1."""
+
     def __init__(self, taken: Iterable[str] = ()) -> None:
         self.taken = {*_TAKEN, *taken}
 
@@ -53,12 +58,7 @@ def script(routines: Sequence[Routine]) -> str:
             functions += [printer.function(), _launcher(launcher, printer)]
             call = _wrapped(f"result = {launcher}", [_sample(x) for x in routine.inputs] or ["device"])
             trials += [f"    {line}" for line in [*call, "print(result)"]]
-    device = (
-        '    device = "cpu" if triton.knobs.runtime.interpret else "cuda"  # TRITON_INTERPRET=1 needs no GPU'
-    )
-    return "import torch\n" + _module(
-        [*functions, "\n".join(['if __name__ == "__main__":', device, *trials])]
-    )
+    return "import torch\n" + _module([*functions, "\n".join([_MAIN, *trials])])
 
 
 def _module(functions: Sequence[str]) -> str:
@@ -133,7 +133,7 @@ class _Printer:
                 continue
             (x,) = op.outputs
             lengths[x] = sum(lengths[y] for y in op.inputs if y in self.inlined) + (op.name != "reshape")
-            # `rows[:, None]` is as short as a name would be, but a loop may change what else it could index.
+            # `rows[:, None]` is as short as a name would be, so it is written out wherever it is used.
             is_short = op.name == "reshape" and not lengths[x] and len(x.shape) > len(op.inputs[0].shape) == 1
             is_once = self.uses[x] == used_here[x] == 1 and lengths[x] < _LONGEST_EXPRESSION
             if not x.name and x not in body.outputs and (is_short or is_once):

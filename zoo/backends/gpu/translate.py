@@ -17,9 +17,11 @@ def translate(kernel: Kernel) -> Routine:
     try:
         return _translate(kernel)
     except UnsupportedError as error:
-        raise UnsupportedError(
-            f"The GPU back end cannot compile the kernel `{kernel.name}`, because {error}."
-        ) from None
+        raise UnsupportedError(refusal(kernel, str(error))) from None
+
+
+def refusal(kernel: Kernel, reason: str) -> str:
+    return f"The GPU back end cannot compile the kernel `{kernel.name}`, because {reason}."
 
 
 def _translate(kernel: Kernel) -> Routine:

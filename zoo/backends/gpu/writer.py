@@ -24,15 +24,16 @@ _GROUP = 8  # rows of output tiles whose programs start together
 
 
 class Writer:
-    """Goes through a schedule's operations. `values` has what each of their values has become."""
+    """Goes through a schedule's operations, with a method for each kind: `_load` for `load`, and so on.
+
+    `values` has what each of their values has become, and `variables` what is now in each ref that is one.
+    """
 
     def __init__(self, program: Program, plan: Schedule) -> None:
         self.program, self.plan, self.code = program, plan, Builder()
         self.programs = math.prod(int(program.grid[axis].constant) for axis in plan.parallel)
         self.values: dict[Value, Any] = {}
-        self.views: dict[
-            Value, View
-        ] = {}  # for the tiles that can be loaded again, in part or in another shape
+        self.views: dict[Value, View] = {}  # where tiles lie, so that a part of one can be loaded again
         self.variables: dict[Value, Value] = {}
         self.workspaces: list[Value] = []
 
@@ -73,9 +74,8 @@ class Writer:
         has_product = any(op.name == "dot" for op in program.body.walk())
         if not (shares_columns and has_product and sizes[-2] % _GROUP == 0 and sizes[-1] > _GROUP):
             return unravel(code, self.number, sizes)
-        *outer, group, column, row = unravel(
-            code, self.number, [*sizes[:-2], sizes[-2] // _GROUP, sizes[-1], _GROUP]
-        )
+        grouped = [*sizes[:-2], sizes[-2] // _GROUP, sizes[-1], _GROUP]
+        *outer, group, column, row = unravel(code, self.number, grouped)
         return [*outer, code.call("add", code.call("mul", group, _GROUP), row), column]
 
     def __getitem__(self, x: Value) -> Any:
@@ -88,18 +88,15 @@ class Writer:
     def run(self, body: Body, *inputs: Value) -> list[Value]:
         """What a body makes is forgotten when it ends, except what it stores."""
         inner = copy.copy(self)
-        inner.values, inner.views = (
-            self.values | dict(zip(body.inputs, inputs, strict=True)),
-            dict(self.views),
-        )
+        inner.values = self.values | dict(zip(body.inputs, inputs, strict=True))
+        inner.views = dict(self.views)
         for op in body.ops:
             if op.name in ELEMENTWISE:
                 results = inner._elementwise(op)
             else:
                 results = getattr(inner, "_" + op.name.removeprefix("masked_"))(op)
-            inner.values.update(
-                zip(op.outputs, results if isinstance(results, list) else [results], strict=True)
-            )
+            results = results if isinstance(results, list) else [results]
+            inner.values.update(zip(op.outputs, results, strict=True))
         return [inner[x] for x in body.outputs]
 
     # Tiles
@@ -169,9 +166,9 @@ class Writer:
     def _loaded(self, x: Value, view: View) -> Value:
         self.views[x] = view
         tile = self.memory.load(view)
-        return (
-            tile if tile.dtype == x.dtype else arithmetic.elementwise(self.code, "convert", [tile], x.dtype)
-        )
+        if tile.dtype == x.dtype:
+            return tile
+        return arithmetic.elementwise(self.code, "convert", [tile], x.dtype)
 
     def _window(self, op: Op) -> Any:
         (x, *starts), (result,) = op.inputs, op.outputs
@@ -179,9 +176,8 @@ class Writer:
             return None
         if not x.root and (covers_all(op) or not self[x].shape):
             return self._squeezed(self[x], x.shape, result.shape)
-        view = self.memory.window(
-            self[x] if x.root else self._in_memory(x), [self[s] for s in starts], **op.params
-        )
+        whole = self[x] if x.root else self._in_memory(x)
+        view = self.memory.window(whole, [self[start] for start in starts], **op.params)
         return view if x.root else self._loaded(result, view)
 
     def _load(self, op: Op) -> Value:

@@ -30,7 +30,7 @@ def gelu_reference(input: Array, approximate: str = "none") -> Array:
 
 
 def _normal_cdf(x: Array) -> Array:
-    """Φ(x). Pallas has no erf on a GPU, so this is formula 7.1.26 of Abramowitz and Stegun's Handbook."""
+    """Φ(x). JAX's Triton lowering has no erf, so this is Abramowitz and Stegun's formula 7.1.26."""
     t = 1 / (1 + 0.3275911 / math.sqrt(2) * jnp.abs(x))
     series = t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))))
     tail = 0.5 * series * jnp.exp(-0.5 * x * x)

@@ -39,7 +39,7 @@ def pixel_shuffle_reference(input: Array, upscale_factor: int, *, layout: str = 
 def _move(target: Target, x: Array, r: int, undo: bool) -> Array:
     """From packed planes [P, r, r, H, W] to spread ones [P, H r, W r], or with `undo` the other way."""
     height, width = (x.shape[1] // r, x.shape[2] // r) if undo else x.shape[3:]
-    # A GPU's tiles have sides that are powers of two, and r may not be one. There a step takes one (i, j).
+    # A GPU rounds lengths up to powers of two, and r may not be one. There a step takes one (i, j).
     square = Axis(r, target.pick(cpu=r, tpu=r, gpu=1))
     pixels = target.pick(cpu=2**16 // r**2, tpu=8 * 128, gpu=2**11)
     cols = target.split(width, target.pick(cpu=pixels, tpu=128, gpu=pixels))

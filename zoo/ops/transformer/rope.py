@@ -6,7 +6,7 @@ grows with the token's position:
     a′ = a cos θ − b sin θ        b′ = b cos θ + a sin θ
 
 The gradient is the same turn in the other direction. The wrapper separates the a's from the b's, because
-a GPU kernel cannot slice a tile. What is left is elementwise.
+slicing a tile is slow on a GPU. What is left is elementwise.
 """
 
 from collections.abc import Sequence
