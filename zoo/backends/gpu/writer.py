@@ -91,10 +91,8 @@ class Writer:
         inner.values = self.values | dict(zip(body.inputs, inputs, strict=True))
         inner.views = dict(self.views)
         for op in body.ops:
-            if op.name in ELEMENTWISE:
-                results = inner._elementwise(op)
-            else:
-                results = getattr(inner, "_" + op.name.removeprefix("masked_"))(op)
+            kind = "elementwise" if op.name in ELEMENTWISE else op.name.removeprefix("masked_")
+            results = getattr(inner, f"_{kind}")(op)
             results = results if isinstance(results, list) else [results]
             inner.values.update(zip(op.outputs, results, strict=True))
         return [inner[x] for x in body.outputs]
