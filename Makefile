@@ -4,6 +4,7 @@ PYTHON ?= python3
 # The newest JAX that the zoo takes, the TPU's compiler and jax-triton need Python 3.12 or later.
 NEWER_PYTHON ?= $(firstword $(foreach v,3.12 3.13,$(shell PYENV_VERSION=$(v) python$(v) -c 'import sys; print(sys.executable)' 2>/dev/null)))
 
+NEWEST_JAX := 0.12.2
 BIN := .venv/bin
 INSTALL := -m pip install --quiet --constraint constraints.txt
 INPUTS := pyproject.toml constraints.txt
@@ -45,6 +46,7 @@ test-cuda: .venv-cuda/ready
 	.venv-cuda/bin/python $(PYTEST) --dist worksteal tests/backends/gpu/test_launch.py
 
 test-newest: .venv-newest/ready
+	.venv-newest/bin/python -m pip install --quiet jax==$(NEWEST_JAX) jaxlib==$(NEWEST_JAX)
 	.venv-newest/bin/python $(PYTEST) --dist worksteal --ignore tests/backends/gpu/test_lessons.py \
 		tests/backends tests/core tests/tools/test_check.py tests/tools/test_explain.py
 	.venv-newest/bin/python $(PYTEST) --dist worksteal -m "not slow" tests/ops/test_registry.py
@@ -86,8 +88,7 @@ $(BIN)/python:
 # A failed install is removed, or `zoo compile` would take it for the compilers.
 .venv-compile/ready: PACKAGES := --editable ".[gpu]" "jax[tpu]"
 .venv-newest/ready: PACKAGES := --editable ".[gpu]" hypothesis pytest pytest-xdist
-.venv-cuda/ready: PACKAGES := --editable ".[gpu]" jax-cuda13-plugin pytest pytest-xdist
-.venv-cuda/ready: INSTALL := -m pip install --quiet --constraint constraints-cuda.txt
+.venv-cuda/ready: PACKAGES := --constraint constraints-cuda.txt --editable ".[gpu]" jax-cuda13-plugin pytest pytest-xdist
 .venv-cuda/ready: constraints-cuda.txt
 .venv-compile/ready .venv-cuda/ready .venv-newest/ready: $(INPUTS)
 	@test -n "$(NEWER_PYTHON)" || { echo "Python 3.12 or 3.13 is needed. Name it: make NEWER_PYTHON=/path/to/python"; exit 1; }

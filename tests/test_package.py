@@ -32,8 +32,9 @@ def test_pip_takes_the_newest_jax_that_ci_tests_and_no_later_series():
     """The zoo leans on private parts of JAX."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
     (allowed,) = (r.specifier for r in map(Requirement, project["dependencies"]) if r.name == "jax")
-    pins = re.findall(r"^jax==([\d.]+)", (ROOT / "constraints.txt").read_text(encoding="utf-8"), re.MULTILINE)
-    newest = max(map(Version, pins))
+    newest = Version(
+        re.search(r"^NEWEST_JAX := (\S+)", (ROOT / "Makefile").read_text("utf-8"), re.MULTILINE)[1]
+    )
     assert newest in allowed and f"{newest.major}.{newest.minor + 1}.0" not in allowed
 
 
