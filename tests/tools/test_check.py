@@ -112,8 +112,8 @@ def test_an_unmasked_edge_is_caught(monkeypatch):
 def test_a_causal_mask_that_is_off_by_one_is_caught(monkeypatch):
     original = Scores.__init__
 
-    def off_by_one(self, target, options, arrays):
-        original(self, target, dataclasses.replace(options, right=1), arrays)
+    def off_by_one(self, target, options, arrays, **which):
+        original(self, target, dataclasses.replace(options, right=1), arrays, **which)
 
     monkeypatch.setattr(Scores, "__init__", off_by_one)
     assert "elements are wrong" in failure_of("scaled_dot_product_attention", "whole tiles")
