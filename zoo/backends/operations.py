@@ -35,6 +35,7 @@ MATHS = {
     *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
 }
 ELEMENTWISE = COMPARISONS | ARITHMETIC | BITWISE | SHIFTS | MATHS | {"where", "convert", "bitcast"}
+ON_BOOLEANS = {"add": "or", "max": "or", "mul": "and", "min": "and"}  # what arithmetic means for them
 LOADS, STORES = {"load", "masked_load"}, {"store", "masked_store"}
 
 

@@ -15,11 +15,10 @@ from zoo.backends.cpu import maths
 from zoo.backends.cpu.expressions import BOOL, Call, Expression, call, constant
 from zoo.backends.cpu.machine import Machine
 from zoo.backends.flatten import flatten_function
-from zoo.backends.operations import SHIFTS
+from zoo.backends.operations import ON_BOOLEANS, SHIFTS
 from zoo.backends.recorder import FLOAT32, HALF_TYPES
 
 _BITS = np.dtype(np.uint16)
-_ON_BOOLEANS = {"add": "or", "max": "or", "mul": "and", "min": "and"}
 _flattened = functools.cache(flatten_function)
 
 
@@ -33,8 +32,8 @@ def expand(x: Call, machine: Machine) -> Expression | None:
     if name == "logistic":
         one = constant(1, dtype)
         return call("div", one, call("add", one, call("exp", call("neg", args[0]))))
-    if dtype == BOOL and name in _ON_BOOLEANS:
-        return call(_ON_BOOLEANS[name], *args)
+    if dtype == BOOL and name in ON_BOOLEANS:
+        return call(ON_BOOLEANS[name], *args)
     if name == "not":
         return call("xor", args[0], constant(-1, dtype))
     if dtype.kind not in "iu":

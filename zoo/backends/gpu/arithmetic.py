@@ -11,10 +11,9 @@ from typing import Any
 import numpy as np
 
 from zoo.backends.gpu.builder import Builder, padded
-from zoo.backends.operations import SHIFTS, Value
+from zoo.backends.operations import ON_BOOLEANS, SHIFTS, Value
 from zoo.backends.recorder import BOOL, FLOAT32, HALF_TYPES, INT32
 
-_ON_BOOLEANS = {"add": "or", "max": "or", "mul": "and", "min": "and"}
 _INT8 = np.dtype(np.int8)
 
 
@@ -28,8 +27,8 @@ def elementwise(code: Builder, name: str, args: Sequence[Value], dtype: np.dtype
         return code.call("where", code.call("eq", x, x), result, 0)
     if name == "convert" and dtype == BOOL:
         return code.call("ne", x, 0)
-    if dtype == BOOL and name in _ON_BOOLEANS:
-        return code.call(_ON_BOOLEANS[name], *args)
+    if dtype == BOOL and name in ON_BOOLEANS:
+        return code.call(ON_BOOLEANS[name], *args)
     if name in ("div", "rem") and dtype.kind in "iu":
         is_zero = code.call("eq", args[1], 0)
         result = code.call(name, x, code.call("where", is_zero, 1, args[1]))

@@ -14,7 +14,7 @@ from zoo.backends.gpu.expressions import type_name
 from zoo.backends.gpu.routine import Routine
 from zoo.backends.operations import Body, Op, Value
 
-# The most that one program may have, by compute capability, from the CUDA C++ Programming Guide.
+# The most that one program may have, by compute capability.
 SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024}
 SMALLEST_CARD = 86
 
@@ -35,9 +35,8 @@ def stages(routine: Routine, capability: int) -> int:
         return asked
     needs, room = list(_needs(routine.body)), shared_memory(capability)
     for count in (3, 2):
-        buffers = (
-            count if capability >= 90 else count - 1
-        )  # an older card holds this step's tiles in registers
+        # An older card holds this step's tiles in registers.
+        buffers = count if capability >= 90 else count - 1
         if all(buffers * streamed + fixed <= room for streamed, fixed in needs):
             return count
     return 1
