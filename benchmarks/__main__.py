@@ -10,7 +10,7 @@ import typer
 from benchmarks import models, operators, report
 from benchmarks.measure import measure
 from recipes.cli import Command
-from zoo.tools.console import progress
+from zoo.cli.console import progress
 from zoo.tools.tables import printable
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)

@@ -38,8 +38,8 @@ class Call:
         return functools.partial(fn, **self.options)
 
 
-def _conv(label: str, inputs: int, outputs: int, side: int, size: int, stride: int) -> Call:
-    shapes, padding = [(8, inputs, side, side), (outputs, inputs, size, size)], size // 2
+def _conv(label: str, inputs: int, outputs: int, pixels: int, size: int, stride: int) -> Call:
+    shapes, padding = [(8, inputs, pixels, pixels), (outputs, inputs, size, size)], size // 2
 
     def plain(x: Any, weight: Any) -> Any:
         return lax.conv_general_dilated(x, weight, (stride, stride), [(padding, padding)] * 2)

@@ -14,10 +14,10 @@ import zoo
 from lessons.grading import Answer, Check, Wrong
 from zoo.core.config import override
 from zoo.core.target import emulated
-from zoo.tools.check import compare
 from zoo.tools.explain import Explanation, Launch
 from zoo.tools.plots import plot_errors
-from zoo.tools.tables import metric, sides
+from zoo.tools.tables import metric, shape_text
+from zoo.tools.tolerance import compare
 
 Shapes = Sequence[tuple[int, ...]]
 
@@ -31,12 +31,12 @@ def stand_ins(shapes: Shapes) -> list[jax.ShapeDtypeStruct]:
 
 
 def random_arrays(shapes: Shapes) -> list[jax.Array]:
-    rng = np.random.default_rng([side for shape in shapes for side in shape])
+    rng = np.random.default_rng([size for shape in shapes for size in shape])
     return [jnp.asarray(rng.standard_normal(shape, np.float32)) for shape in shapes]
 
 
 def _listed(shapes: Shapes) -> str:
-    return ", ".join(map(sides, shapes))
+    return ", ".join(map(shape_text, shapes))
 
 
 def _result(answer: Answer, *args: Any) -> Any:

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from IPython.display import Markdown, display
 
-from zoo.tools import progress
+from zoo.cli import progress
 from zoo.tools.tables import printable
 
 Answer = Callable[..., Any]
@@ -105,7 +105,7 @@ _ADVICE = {
         "On a tile, use `jnp.where` or `jnp.maximum`. To branch, use `pl.when`, and join conditions with `&`."
     ),
     r"must have the same number of dimensions": (
-        "Does each BlockSpec have an entry for every side of its array? "
+        "Does each BlockSpec have an entry for every axis of its array? "
         "Prefetched tables come first in the call, and have no BlockSpec."
     ),
     r"Only interpret mode": "On a CPU, launch with `zoo.pallas_call` in place of `pl.pallas_call`.",

@@ -15,8 +15,9 @@ from zoo.backends.extras import MissingExtraError, require
 from zoo.core import registry
 from zoo.core.cases import Case, Cases, normal
 from zoo.core.target import emulated
-from zoo.tools import chips, doctor
-from zoo.tools import compile as compiler
+from zoo.tools import doctor
+from zoo.tools.compiling import chips
+from zoo.tools.compiling import compile as compiler
 from zoo.tools.verify import check_case
 
 EXAMPLE = Path(__file__).parent.parent / "examples" / "block_conv2d"

@@ -2,6 +2,7 @@
 
 import ast
 import doctest
+import graphlib
 import re
 import subprocess
 import sys
@@ -52,6 +53,25 @@ def test_imports_go_one_way():
             assert package not in ("recipes", "lessons", "torch"), f"{path} imports {name}"
             assert package != "zoo" or LAYERS[layer] <= own, f"{path} imports {name}"
             assert not name.startswith("jax._src") or path.name == "internals.py", f"{path} imports {name}"
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """Imports inside functions count, and so do those for type checking."""
+    paths = [path for folder in ("zoo", "recipes") for path in (ROOT / folder).rglob("*.py")]
+    modules = {
+        ".".join(p.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): p for p in paths
+    }
+
+    def module_of(name):
+        return name if name in modules else name.rpartition(".")[0]
+
+    graph = {name: {*map(module_of, imports(path))} & modules.keys() for name, path in modules.items()}
+    assert set(graphlib.TopologicalSorter(graph).static_order()) == modules.keys()  # a circle raises
+
+
+def test_training_does_not_import_inference():
+    for path in [*(ROOT / "recipes/train").rglob("*.py"), *(ROOT / "recipes/models").rglob("*.py")]:
+        assert not [name for name in imports(path) if name.startswith("recipes.infer")], path
 
 
 def test_recipes_use_only_what_zoo_exports():

@@ -10,7 +10,7 @@ import griffe
 
 import zoo
 from zoo.core.registry import Operator, operators
-from zoo.tools.chips import CHIPS, DEFAULT_CHIPS
+from zoo.tools.compiling.chips import CHIPS, DEFAULT_CHIPS
 from zoo.tools.plots import plot_tiles
 
 _CATALOGUE = """# Operators
@@ -96,7 +96,9 @@ def _source(op: Operator) -> str:
     """The operator's file, then those of its neighbours in zoo/ops that it imports, folded."""
     root = Path(zoo.__file__).parent.parent
     own = Path(inspect.getfile(inspect.unwrap(op.fn)))
-    modules = re.findall(r"^from (zoo\.ops\.\w+\.\w+) import", own.read_text(encoding="utf-8"), re.MULTILINE)
+    modules = re.findall(
+        r"^from (zoo\.ops\.[\w.]+) import (?!cases\b)", own.read_text(encoding="utf-8"), re.MULTILINE
+    )
     files = [own, *(root / f"{name.replace('.', '/')}.py" for name in modules if ".cases" not in name)]
     return "\n\n".join(
         f'<details markdown="1"{" open" * (file == own)}>'

@@ -28,28 +28,28 @@ from zoo.ops.nn.sigmoid import mish, sigmoid, softplus, tanh
 from zoo.ops.nn.silu import silu
 from zoo.ops.nn.softmax import log_softmax, softmax
 from zoo.ops.transformer.add_norm import add_layer_norm, add_rms_norm
-from zoo.ops.transformer.attention import scaled_dot_product_attention
-from zoo.ops.transformer.collective_matmul import all_gather_matmul, matmul_all_reduce, matmul_reduce_scatter
-from zoo.ops.transformer.dispatch import moe_combine, moe_dispatch
-from zoo.ops.transformer.expert_parallel import all_to_all_ragged_dot
+from zoo.ops.transformer.attention.jax_attention import dot_product_attention
+from zoo.ops.transformer.attention.paged_attention import paged_attention
+from zoo.ops.transformer.attention.scaled_dot_product import scaled_dot_product_attention
+from zoo.ops.transformer.attention.write_pages import write_pages
+from zoo.ops.transformer.collective.expert_parallel import all_to_all_ragged_dot
+from zoo.ops.transformer.collective.matmul import all_gather_matmul, matmul_all_reduce, matmul_reduce_scatter
+from zoo.ops.transformer.collective.ring_attention import ring_attention
 from zoo.ops.transformer.glu import geglu, swiglu
-from zoo.ops.transformer.jax_attention import dot_product_attention
 from zoo.ops.transformer.linear_cross_entropy import linear_cross_entropy
-from zoo.ops.transformer.moe import moe
-from zoo.ops.transformer.paged_attention import paged_attention
-from zoo.ops.transformer.quantize import dequantize, quantize
-from zoo.ops.transformer.quantized import Quantized
-from zoo.ops.transformer.quantized_linear import quantized_linear
-from zoo.ops.transformer.ragged_dot import ragged_dot
-from zoo.ops.transformer.ring_attention import ring_attention
+from zoo.ops.transformer.moe.dispatch import moe_combine, moe_dispatch
+from zoo.ops.transformer.moe.layer import moe
+from zoo.ops.transformer.moe.ragged_dot import ragged_dot
+from zoo.ops.transformer.moe.route import moe_route
+from zoo.ops.transformer.quantized.conversion import dequantize, quantize
+from zoo.ops.transformer.quantized.linear import quantized_linear
+from zoo.ops.transformer.quantized.storage import Quantized
 from zoo.ops.transformer.rope import rope
-from zoo.ops.transformer.route import moe_route
-from zoo.ops.transformer.write_pages import write_pages
 from zoo.templates.custom import elementwise, gemm, rowwise
 from zoo.tools.check import check
-from zoo.tools.compile import compile
+from zoo.tools.compiling.compile import compile
 from zoo.tools.explain import explain
-from zoo.tools.profile import profile
+from zoo.tools.profiling.profile import profile
 from zoo.tools.source import source
 from zoo.tools.tune import tune
 

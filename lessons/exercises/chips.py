@@ -14,9 +14,8 @@ import zoo
 from lessons.checks import Shapes, stand_ins
 from lessons.exercises.trials import normal
 from lessons.grading import Answer, Check, Wrong
-from zoo.tools.check import compare
-from zoo.tools.chips import CHIPS
-from zoo.tools.tables import sides
+from zoo.tools.compiling.chips import CHIPS
+from zoo.tools.tolerance import compare
 
 
 def survives_simulation(reference: Callable[..., Any], *trials: Shapes) -> Check:
@@ -24,7 +23,7 @@ def survives_simulation(reference: Callable[..., Any], *trials: Shapes) -> Check
 
     def check(answer: Answer) -> str:
         for shapes in trials:
-            arrays, where = normal(*shapes), f"On a simulated TPU, with {', '.join(map(sides, shapes))}"
+            arrays, where = normal(*shapes), f"On a simulated TPU, with {', '.join(map(axes, shapes))}"
             if compare("the output", _simulated(answer, arrays, where), reference(*arrays)).worst > 1:
                 raise Wrong(
                     f"{where}, the values are wrong. There an output tile starts as junk, and the steps of a "

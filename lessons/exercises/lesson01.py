@@ -122,7 +122,7 @@ EXERCISES = {
             moves_at_most(
                 70_000_000,
                 [_LARGE] * 3,
-                "Each array should make one trip. Use one launch, and tile sides that divide 2048.",
+                "Each array should make one trip. Use one launch, and tile lengths that divide 2048.",
             ),
         ],
     ),

@@ -102,7 +102,7 @@ def choose_tile():
 def _matmul_with_tile(answer):
     tile = answer()
     is_pair = isinstance(tile, tuple | list) and len(tile) == 2
-    if not is_pair or not all(side in range(128, 4097, 128) for side in tile):
+    if not is_pair or not all(length in range(128, 4097, 128) for length in tile):
         raise Wrong(f"Return two multiples of 128, from 128 to 4096. Yours returns {tile!r}.")
     return functools.partial(_matmul, tile=tuple(map(int, tile)))
 
@@ -148,7 +148,7 @@ EXERCISES = {
     ),
     "2.3": Exercise(
         solution=[choose_tile],
-        why="Only `tile_m` appears in this kernel's traffic, while both sides take room. So make `tile_n` "
+        why="Only `tile_m` appears in this kernel's traffic, while both axes take room. So make `tile_n` "
         "as small as allowed and spend the room on `tile_m`. A square 512 × 512 tile takes the same 5.24 "
         "MB, and moves 218 MB where this one moves 151 MB.",
         complete=_matmul_with_tile,
@@ -157,7 +157,7 @@ EXERCISES = {
             moves_at_most(
                 170_000_000,
                 _WIDE,
-                "Which side of the tile decides how often w is read? If that side does not divide 4096, "
+                "Which axis of the tile decides how often w is read? If that axis does not divide 4096, "
                 "you also pay for padding.",
             ),
         ],

@@ -8,8 +8,8 @@ import zoo
 from lessons.checks import is_own_kernel, matches, random_arrays, stand_ins
 from lessons.exercises.predictions import predicts
 from lessons.grading import Exercise, Wrong
-from zoo.tools.check import compare
 from zoo.tools.tables import metric
+from zoo.tools.tolerance import compare
 
 
 def count_trips():

@@ -53,8 +53,8 @@ EXERCISES = {
                 useful_share,
                 ((256, 512), "These tiles are all full."),
                 ((128, 64), "Half of one tile is padding. Round the number of tiles up."),
-                ((129, 129), "Both sides need a second tile."),
-                ((147, 1000), "Count the tiles along each side, and multiply."),
+                ((129, 129), "Both axes need a second tile."),
+                ((147, 1000), "Count the tiles along each axis, and multiply."),
             )
         ],
     ),

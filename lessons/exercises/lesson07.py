@@ -72,7 +72,7 @@ def _folds(answer):
             "Return two arrays: a weight in the shape of the old one, and a bias of shape (outputs,)."
         )
     advice = [
-        "The weight is wrong. Each filter, along the first side, takes its own channel's factor. "
+        "The weight is wrong. Each filter, along the first axis, takes its own channel's factor. "
         "Did you keep the 1e-5?",
         "The weight is right, and the bias is wrong. The mean is multiplied by the factor too.",
     ]

@@ -92,7 +92,7 @@ _ZERO_FIRST = "Is each total set to zero in its first step, and only then?"
 EXERCISES = {
     "11.1": Exercise(
         solution=[fade_kernel],
-        why="The frame's side is squeezed out of the ref, so the body learns its frame from `pl.program_id` "
+        why="The frame's axis is squeezed out of the ref, so the body learns its frame from `pl.program_id` "
         "and the number of frames from `pl.num_programs`. Both are single integers, which stretch over the "
         "tile.",
         complete=_launch_fade,
@@ -100,7 +100,7 @@ EXERCISES = {
     ),
     "11.2": Exercise(
         solution=[split_heads],
-        why="In `x` a head is a column of tiles, and in the result it is a squeezed first side. The body "
+        why="In `x` a head is a column of tiles, and in the result it is a squeezed first axis. The body "
         "sees the same matrix on both ends, so the BlockSpecs do the whole rearrangement. An attention "
         "kernel can read its heads with `x_spec` directly, and skip this copy altogether.",
         checks=[

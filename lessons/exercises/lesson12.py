@@ -74,7 +74,7 @@ def _launch_with_index(x_index):
     def index(*args):
         tile = x_index(*args)
         if not isinstance(tile, tuple | list) or len(tile) != 3:
-            raise Wrong("The input has three sides, so its index map must return three numbers.")
+            raise Wrong("The input has three axes, so its index map must return three numbers.")
         return tuple(tile)
 
     def sum_documents(batch, starts):
@@ -179,7 +179,7 @@ EXERCISES = {
     ),
     "12.4": Exercise(
         solution=[mean_squared_error],
-        why="Both sides are summed, so both are masked, and both axes of the grid share the accumulator. "
+        why="Both axes are summed, so both are masked, and both axes of the grid share the accumulator. "
         "One `where` after the subtraction covers the padding of both inputs. The divisor is the true "
         "number of elements.",
         checks=[
@@ -194,7 +194,7 @@ EXERCISES = {
                 _loss,
                 "two matrices of 301 × 703",
                 lambda: normal((301, 703), (301, 703)),
-                "Both sides are ragged, and both are summed. Mask both, and count only real elements.",
+                "Both axes are ragged, and both are summed. Mask both, and count only real elements.",
             ),
             holds_at_most(1_000_000, _LARGE),
             moves_at_most(140_000_000, _LARGE, "Read each matrix once, in one launch."),

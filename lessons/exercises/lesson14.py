@@ -74,8 +74,8 @@ def gated(x, gate, up):
     (m, k), (_, n) = x.shape, gate.shape
     tile_m, tile_n, tile_k = 512, 512, 128
 
-    def load(ref, side):
-        position = pl.program_id(2) * tile_k + lax.broadcasted_iota(jnp.int32, ref.shape, side)
+    def load(ref, axis):
+        position = pl.program_id(2) * tile_k + lax.broadcasted_iota(jnp.int32, ref.shape, axis)
         return jnp.where(position < k, ref[...], 0)
 
     def kernel(x_ref, gate_ref, up_ref, out_ref, gate_total, up_total):
@@ -138,7 +138,7 @@ EXERCISES = {
                 lambda x, weight: x @ weight.T,
                 "x of 200 × 384 and a weight of 600 × 384",
                 lambda: normal((200, 384), (600, 384)),
-                "The grid's axes run along m, n and k. The weight's sides are n and k.",
+                "The grid's axes run along m, n and k. The weight's axes are n and k.",
             ),
             holds_at_most(400_000, [(4096, 4096)] * 2),
         ],

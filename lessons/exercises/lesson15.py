@@ -10,8 +10,8 @@ from lessons.exercises.copies import audit
 from lessons.exercises.trials import normal
 from lessons.grading import Exercise, Wrong
 from zoo.backends.kernel import equations
-from zoo.tools.check import compare
 from zoo.tools.plots import plot_errors
+from zoo.tools.tolerance import compare
 
 
 def fetch_kernel(x_ref, out_ref, buffer, semaphore):
@@ -100,8 +100,8 @@ _BOTH_WAYS = ["x_ref", "out_ref", "inputs", "outputs", "loads", "stores"]
 
 
 def _launch(kernel, names, steps, slots, interpret):
-    """With one slot, the buffer and the semaphore have no side for slots."""
-    anywhere, side = pl.BlockSpec(memory_space=pl.ANY), (slots,) * (slots > 1)
+    """With one slot, the buffer and the semaphore have no axis for slots."""
+    anywhere, leading = pl.BlockSpec(memory_space=pl.ANY), (slots,) * (slots > 1)
     ways = 2 if names is _BOTH_WAYS else 1
     return pl.pallas_call(
         kernel,
@@ -109,8 +109,8 @@ def _launch(kernel, names, steps, slots, interpret):
         grid=(steps,),
         in_specs=[anywhere],
         out_specs=anywhere if ways == 2 else pl.BlockSpec(_TILE, lambda i: (i, 0)),
-        scratch_shapes=[pltpu.VMEM(side + _TILE, jnp.float32)] * ways
-        + [pltpu.SemaphoreType.DMA(side)] * ways,
+        scratch_shapes=[pltpu.VMEM(leading + _TILE, jnp.float32)] * ways
+        + [pltpu.SemaphoreType.DMA(leading)] * ways,
         interpret=interpret,
     )
 

@@ -138,7 +138,7 @@ EXERCISES = {
     "17.4": Exercise(
         solution=[rms_norm_backward],
         why="`x` and `dy` come in and `dx` goes out, while `dw` grows on the chip. The means run along whole "
-        "rows and need no mask. The sum for `dw` runs down the ragged side, and does.",
+        "rows and need no mask. The sum for `dw` runs down the ragged axis, and does.",
         checks=[
             is_own_kernel(_LARGE),
             agrees(

@@ -61,11 +61,11 @@ def _under(setting, check: Check) -> Check:
     return checked
 
 
-def _is_tunable(side: int) -> Check:
+def _is_tunable(axis: int) -> Check:
     def check(answer: Answer) -> str:
         with zoo.config(max_tile=4):
             launches = zoo.explain(answer, *stand_ins([(256, 256)])).launches
-        if any(launch.blocks[0].shape[side] != 4 for launch in launches):
+        if any(launch.blocks[0].shape[axis] != 4 for launch in launches):
             raise Wrong("A tuner cannot change your tile. Take it from the `.tile` of `target.split`.")
         return "leaves its tile to target.split"
 
@@ -137,7 +137,7 @@ EXERCISES = {
     ),
     "19.2": Exercise(
         solution=[row_means],
-        why="The mask and the grid both depend on the tile. A side can also build the mask for you: "
+        why="The mask and the grid both depend on the tile. An axis can also build the mask for you: "
         "`columns.mask(x_ref[...], pl.program_id(1), 1)`.",
         checks=[
             is_own_kernel([(20, 300)]),

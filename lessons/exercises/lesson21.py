@@ -76,8 +76,8 @@ def query_gradient(q, k, v, do, lse, delta):
         def _():
             dq_ref[...] = jnp.zeros_like(dq_ref)
 
-        def masked(tile, side):
-            return jnp.where(j * 128 + lax.broadcasted_iota(jnp.int32, tile.shape, side) < len(k), tile, 0)
+        def masked(tile, axis):
+            return jnp.where(j * 128 + lax.broadcasted_iota(jnp.int32, tile.shape, axis) < len(k), tile, 0)
 
         p = jnp.exp(q_ref[...] @ k_ref[...].T * d**-0.5 - lse_ref[...])
         ds = p * (do_ref[...] @ v_ref[...].T - delta_ref[...])

@@ -132,7 +132,7 @@ def verify(q, keys, values, table, lengths):
 
         @pl.when(filled > 0)
         def _():
-            row, slot = (lax.broadcasted_iota(jnp.int32, (count, size), side) for side in (0, 1))
+            row, slot = (lax.broadcasted_iota(jnp.int32, (count, size), axis) for axis in (0, 1))
             scores = jnp.where(slot <= filled - count + row, q_ref[...] @ k_ref[...].T * d**-0.5, -jnp.inf)
             v = jnp.where(lax.broadcasted_iota(jnp.int32, v_ref.shape, 0) < filled, v_ref[...], 0)
 

@@ -9,12 +9,12 @@ import numpy as np
 import zoo
 from lessons.checks import Shapes, stand_ins
 from lessons.grading import Answer, Check, Wrong
-from zoo.tools.check import compare
 from zoo.tools.plots import plot_errors
+from zoo.tools.tolerance import compare
 
 
 def normal(*shapes: tuple[int, ...]) -> list[np.ndarray]:
-    rng = np.random.default_rng([side for shape in shapes for side in shape])
+    rng = np.random.default_rng([size for shape in shapes for size in shape])
     return [rng.standard_normal(shape, np.float32) for shape in shapes]
 
 

@@ -14,12 +14,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from recipes.infer.compilation import keep_compiled_code
+from recipes.infer.code_cache import keep_compiled_code
 from recipes.infer.model import Model
 from recipes.infer.paged_model import CHUNK, PAGE_SIZE, ROWS, PagedModel, bytes_per_token, pool_dtype
 from recipes.infer.sampling import Sampling
 from recipes.infer.scheduler import Piece, Request, Scheduler
-from recipes.infer.text import StopStrings, TextStream
+from recipes.infer.text.tokens import StopStrings, TextStream
 from recipes.models.config import Config
 
 

@@ -9,11 +9,11 @@ import numpy as np
 from jax import Array
 from tokenizers.models import BPE
 
-from recipes.infer.chat import ChatTemplate, Messages
 from recipes.infer.engine import Generation
 from recipes.infer.model import Model
 from recipes.infer.sampling import Sampling, UpTo
-from recipes.infer.text import check_prompt
+from recipes.infer.text.chat import ChatTemplate, Messages
+from recipes.infer.text.tokens import check_prompt
 
 
 class TooLong(ValueError):

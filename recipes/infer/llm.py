@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 from jax import Array
 
-from recipes.infer.chat import Messages
 from recipes.infer.engine import Engine, Generation
 from recipes.infer.intake import Intake
 from recipes.infer.model import load
 from recipes.infer.sampling import ANSWER_TOKENS, NEW_TOKENS, Sampling
+from recipes.infer.text.chat import Messages
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,9 +5,9 @@ import os
 
 from tokenizers import Tokenizer
 
-from recipes.infer import quantized_folder
-from recipes.infer.compilation import keep_compiled_code
-from recipes.infer.quantization import KINDS, quantize_params
+from recipes.infer.code_cache import keep_compiled_code
+from recipes.infer.quantization import folder as quantized_folder
+from recipes.infer.quantization.rounding import KINDS, quantize_params
 from recipes.models import decoder
 from recipes.models.checkpoint import Checkpoint
 from recipes.models.config import Config

@@ -24,7 +24,6 @@ from recipes.models.layers import Layers, Params
 PAGE_SIZE = 32
 CHUNK = 128
 ROWS = (1, 8, 32)
-_HEAD_TILE = 1024  # a multiple of this many rows is cut into whole tiles
 
 Pools = tuple[Any, Any]  # a layer's keys and values, each [pages, key heads, page size, head_dim]
 
@@ -72,7 +71,7 @@ def layer(config: Config, weights: Params, pools: Pools, x: Array, batch: Batch)
 
 @functools.partial(jax.jit, static_argnums=0)
 def head(config: Config, params: Params, x: Array) -> Array:
-    return decoder.logits(config, Layers(), params, x)[:, : config.vocab_size].astype(jnp.float32)
+    return decoder.logits(config, Layers(), params, x).astype(jnp.float32)
 
 
 class PagedModel:
@@ -81,7 +80,6 @@ class PagedModel:
     def __init__(self, model: Model, pages: int, pool_dtype: str) -> None:
         self.config, self.dtype, self.layers = model.config, model.dtype, model.params["layers"]
         self.ends = {name: value for name, value in model.params.items() if name != "layers"}
-        self.ends[decoder.head_name(self.ends)] = _whole_tiles(self.ends[decoder.head_name(self.ends)])
         self.pages, self.pool_dtype = pages, pool_dtype
         self.columns = min(pages, -(-self.config.max_position_embeddings // PAGE_SIZE))
         self.pools: list[Pools] = []  # made at the first step
@@ -152,12 +150,3 @@ def _is_long(piece: Piece) -> bool:
 
 def _bucket(count: int) -> int:
     return next(size for size in (*ROWS, CHUNK) if size >= count)
-
-
-def _whole_tiles(matrix: Any) -> Any:
-    """Add rows of zeros, once, so that whole tiles cover even GPT-2's 50,257 rows."""
-    rows, is_4_bit = matrix.shape[0], getattr(matrix, "bits", None) == 4
-    if rows < _HEAD_TILE or rows % _HEAD_TILE == 0:
-        return matrix
-    more, none = (0, -rows % _HEAD_TILE), (0, 0)
-    return jax.tree.map(lambda part: jnp.pad(part, [none, none, more] if is_4_bit else [more, none]), matrix)

@@ -93,7 +93,7 @@ class Photos:
         photo, least = read_image(path), self.scale * (PATCH + 2 * self.halo)
         if min(photo.size) < least:
             raise ValueError(f"{path} is {photo.width} x {photo.height}, but a side needs {least} pixels.")
-        width, height = (min(side, MAX_SIDE) // self.scale * self.scale for side in photo.size)
+        width, height = (min(length, MAX_SIDE) // self.scale * self.scale for length in photo.size)
         left, top = (photo.width - width) // 2, (photo.height - height) // 2
         return on_white(photo.crop((left, top, left + width, top + height)))
 
@@ -103,7 +103,7 @@ class Photos:
         inputs, targets = [], []
         for _ in range(size):
             small, large = pairs[random.integers(len(pairs))]
-            top, left = (random.integers(halo, side - PATCH - halo + 1) for side in small.shape)
+            top, left = (random.integers(halo, length - PATCH - halo + 1) for length in small.shape)
             x = small[top - halo : top + PATCH + halo, left - halo : left + PATCH + halo]
             y = large[scale * top : scale * (top + PATCH), scale * left : scale * (left + PATCH)]
             # Turned and mirrored, each patch counts as eight.

@@ -13,9 +13,9 @@ from jax import Array
 from PIL import Image
 
 import zoo
-from recipes.infer.upscale import upscale
 from recipes.models import superres
 from recipes.models.superres import Config, Conv, Params
+from recipes.models.tiled_upscale import upscale
 from recipes.train.hosts import say
 from recipes.train.optimizer import schedule
 from recipes.train.photos import Photos, find_photos, shrink

@@ -32,7 +32,9 @@ def test_a_random_kernel(seed, compiler):
 
 
 def all_pairs(values, dtype):
-    return [np.array(side).astype(dtype) for side in zip(*itertools.product(values, repeat=2), strict=True)]
+    return [
+        np.array(operand).astype(dtype) for operand in zip(*itertools.product(values, repeat=2), strict=True)
+    ]
 
 
 FLOATS = [

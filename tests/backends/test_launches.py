@@ -53,14 +53,14 @@ def launches(draw):
 @pytest.mark.parametrize("target", ["auto", pytest.param("gpu-interpret", marks=pytest.mark.triton)])
 def test_random_launches(target, launch):
     shape, block, order = launch["shape"], launch["block"], launch["order"]
-    counts = [pl.cdiv(size, side or 1) for size, side in zip(shape, block, strict=True)]
-    grid = (*(counts[side] for side in order), 3 if launch["revisit"] else 1)
+    counts = [pl.cdiv(size, n or 1) for size, n in zip(shape, block, strict=True)]
+    grid = (*(counts[n] for n in order), 3 if launch["revisit"] else 1)
     rank = len(shape)
     # The table would move the padding of a ragged block, which is 0 on a GPU and NaN here, into the result.
     assume(target == "auto" or not launch["prefetch"] or shape[0] % (block[0] or 1) == 0)
 
     def index(*where):
-        return tuple(where[order.index(side)] for side in range(rank))
+        return tuple(where[order.index(n)] for n in range(rank))
 
     def shuffled(*where):
         first, *rest = index(*where)

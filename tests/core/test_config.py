@@ -31,14 +31,14 @@ def test_bad_settings_are_refused_by_name(bad):
         zoo.config(**bad)
 
 
-def test_max_tile_caps_every_side():
+def test_max_tile_caps_every_axis():
     with zoo.config(max_tile=5):
         (launch,) = zoo.explain(zoo.matmul, jnp.ones((12, 21)), jnp.ones((21, 6))).launches
     assert launch.grid == (3, 2, 5)
     assert {block.shape for block in launch.blocks} == {(5, 5)}
 
 
-def test_real_hardware_keeps_its_shortest_sides():
+def test_real_hardware_keeps_its_shortest_axes():
     with zoo.config(max_tile=8):
         tiles = [target.split(1000, 512).tile for target in (Target("tpu"), Target("gpu"), emulated("tpu"))]
     assert tiles == [128, 16, 8]

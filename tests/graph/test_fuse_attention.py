@@ -9,7 +9,7 @@ import zoo
 from zoo.backends.kernel import equations
 
 T = 6
-QKV = [(2, 2, T, 4)] * 3  # with equal sides, a mix-up of axes is no shape error
+QKV = [(2, 2, T, 4)] * 3  # with equal lengths, a mix-up of axes is no shape error
 TRIANGLE = np.tri(T, dtype=bool)
 LOWEST = float(jnp.finfo(jnp.float32).min)
 # The first two keys of one batch row are padding, so under a causal mask two queries see nothing.

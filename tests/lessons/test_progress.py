@@ -5,8 +5,7 @@ from typer.testing import CliRunner
 
 import lessons
 from lessons.grading import exercises_of
-from zoo.cli import app
-from zoo.tools import progress
+from zoo.cli import app, progress
 
 
 @pytest.fixture(autouse=True)

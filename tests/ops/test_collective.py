@@ -17,7 +17,8 @@ from zoo.backends.kernel import equations
 from zoo.core.cases import DEVICE_AXIS
 from zoo.core.registry import find
 from zoo.core.target import emulated
-from zoo.tools.check import compare, with_gradients
+from zoo.tools.check import with_gradients
+from zoo.tools.tolerance import compare
 
 
 @pytest.fixture(autouse=True)
@@ -226,10 +227,10 @@ def test_ring_attention_memory_follows_the_local_length_in_the_backward_pass():
 @given(
     name=st.sampled_from(list(PRODUCTS)),
     devices=st.sampled_from([2, 3, 4]),
-    sides=st.tuples(*[st.integers(1, 11)] * 3),
+    sizes=st.tuples(*[st.integers(1, 11)] * 3),
 )
-def test_products_of_any_shape(name, devices, sides):
-    m, k, n = (devices * side for side in sides)
+def test_products_of_any_shape(name, devices, sizes):
+    m, k, n = (devices * size for size in sizes)
     assert_same_with_gradients(product(name, devices), jnp.matmul, normal((1, m, k), (k, n)))
 
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
+from jax.sharding import Mesh, PartitionSpec
 
 import zoo
 from zoo.core.cases import Case, normal
@@ -31,18 +32,17 @@ def test_a_2048_by_2048_map_needs_no_patch_matrix(kernel):
         program = jax.jit(lambda x, weight: fn(x, weight, padding="same")).lower(x, weight).compile()
         return program.memory_analysis().temp_size_in_bytes / image_bytes
 
-    assert temporaries(zoo.conv2d) < 2.5  # the lines of x and y
-    assert temporaries(with_gradients) < 5.5  # also that of dx, and that of dy for each gradient
+    assert temporaries(zoo.conv2d) < 0.01  # the image is read where it lies
+    assert temporaries(with_gradients) < 0.1  # a plane of ones, and the parts of the weight's gradient
 
 
 @pytest.mark.parametrize("platform", ["cpu", "tpu", "gpu"])
 def test_tiles_do_not_grow_with_the_image(platform):
-    def on_chip_bytes(side):
-        arrays = shaped(1, 8, side, side), shaped(8, 8, 3, 3)
+    def on_chip_bytes(size):
+        arrays = shaped(1, 8, size, size), shaped(8, 8, 3, 3)
         return zoo.explain(lambda x, w: zoo.conv2d(x, w, padding=1), *arrays, platform=platform).on_chip_bytes
 
-    # A CPU prefers a tile that divides the line, so both lines get a power of two for their length.
-    assert on_chip_bytes(1023) <= 1.1 * on_chip_bytes(255)
+    assert on_chip_bytes(1024) <= 1.1 * on_chip_bytes(256)
 
 
 @pytest.mark.parametrize("platform", ["cpu", "tpu", "gpu"])
@@ -51,6 +51,17 @@ def test_depthwise_takes_many_channels_a_step_and_does_not_mix_them(platform):
     explanation = zoo.explain(lambda x, w: zoo.conv2d(x, w, groups=256), x, weight, platform=platform)
     assert explanation.launches[0].grid[0] <= 256 // 8
     assert explanation.flops < 2 * (2 * 9 * x.size)
+
+
+@pytest.mark.slow
+def test_the_weight_gradient_is_summed_over_parts_and_devices():
+    x, weight = Case("", normal(24, 8, 91, 90), normal(2, 8, 1, 1)).arrays()
+    mesh, split = Mesh(np.array(jax.devices()[:2]), ("devices",)), PartitionSpec("devices")
+    conv = jax.shard_map(zoo.conv2d, mesh=mesh, in_specs=(split, PartitionSpec()), out_specs=split)
+    gradient = jax.jit(jax.grad(lambda weight, x: conv(x, weight).sum()))
+    assert "conv2d_backward_weight_parts" in str(gradient.trace(weight, x).jaxpr)
+    expected = np.asarray(x, np.float64).sum((0, 2, 3))
+    np.testing.assert_allclose(gradient(weight, x)[0, :, 0, 0], expected, atol=1e-2)
 
 
 @pytest.mark.slow
@@ -80,20 +91,20 @@ X, W = np.ones((1, 4, 5, 5), np.float32), np.ones((6, 4, 3, 3), np.float32)
     ("args", "options", "error", "message"),
     [
         ((X[0, 0], W), {}, ValueError, r"\[batch, channels, height, width\].*\(5, 5\)"),
-        ((X, W[0]), {}, ValueError, "2 kernel sides"),
+        ((X, W[0]), {}, ValueError, "2 kernel axes"),
         ((X, W[:, :3]), {}, ValueError, "needs 3 input channels, but input has 4"),
         ((X, W[:, :1]), {"groups": 4}, ValueError, "groups must divide out_channels"),
         ((X, W), {"groups": 0}, ValueError, "groups must be at least 1"),
         ((X, W, np.ones(4, np.float32)), {}, ValueError, "each of the 6 output channels"),
         ((X, W), {"stride": 0}, ValueError, "stride must be at least 1"),
         ((X, W), {"stride": 1.5}, TypeError, "stride must be a whole number"),
-        ((X, W), {"stride": (1, 1, 1)}, ValueError, "each of the 2 spatial sides"),
+        ((X, W), {"stride": (1, 1, 1)}, ValueError, "each of the 2 spatial axes"),
         ((X, W), {"padding": -1}, ValueError, "padding must be at least 0"),
         ((X, W), {"padding": "full"}, ValueError, "'same', 'valid'"),
         ((X, W), {"padding": "same", "stride": 2}, ValueError, "needs a stride of 1"),
-        ((X, W), {"dilation": 3}, ValueError, "spans 7 elements of a side that has 5"),
+        ((X, W), {"dilation": 3}, ValueError, "spans 7 elements of an axis that has 5"),
         ((X, W), {"layout": "CHWN"}, ValueError, "layout must be one of"),
-        ((X[..., :0], W), {"padding": 2}, ValueError, "No spatial side may be empty"),
+        ((X[..., :0], W), {"padding": 2}, ValueError, "No spatial axis may be empty"),
         ((X, W.astype(np.float16)), {}, TypeError, "same type"),
     ],
 )
@@ -116,11 +127,11 @@ def test_conv_transpose_refuses_bad_arguments(weight, options, message):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "sides"), [("conv1d", 1), ("conv2d", 2), ("conv_transpose2d", 2)])
+@pytest.mark.parametrize(("name", "ndim"), [("conv1d", 1), ("conv2d", 2), ("conv_transpose2d", 2)])
 @settings(derandomize=True, deadline=None, max_examples=5)
 @given(data=st.data())
-def test_any_shape(name, sides, data):
-    def draw(low, high, count=sides):
+def test_any_shape(name, ndim, data):
+    def draw(low, high, count=ndim):
         return data.draw(st.tuples(*[st.integers(low, high)] * count))
 
     size, taps, stride, padding, dilation = draw(1, 12), draw(1, 3), draw(1, 3), draw(0, 2), draw(1, 2)

@@ -7,7 +7,7 @@ import pytest
 
 import zoo
 from zoo.core.cases import Case, normal
-from zoo.tools.compile import compile_all, plan_call
+from zoo.tools.compiling.compile import compile_all, plan_call
 
 
 def random(*shapes, dtype="float32"):

@@ -100,7 +100,7 @@ LOSS = {"input": ones(2, 3), "linear_weight": ones(5, 3), "target": ints([0, 4])
     [
         ({"options": object()}, NotImplementedError, "options"),
         ({"target": ones(2, 5)}, NotImplementedError, "target of probabilities"),
-        ({"linear_weight": ones(5, 2, 3)}, NotImplementedError, "linear_weight of more than two sides"),
+        ({"linear_weight": ones(5, 2, 3)}, NotImplementedError, "linear_weight of more than two axes"),
         ({"linear_weight": ones(3, 5)}, ValueError, r"linear_weight\.T"),
         ({"linear_weight": ones(0, 3)}, ValueError, "at least one class"),
         ({"linear_weight": ones(5, 3).astype(np.float16)}, TypeError, "same type"),

@@ -99,7 +99,7 @@ def test_bad_arguments_are_named(call, error, message):
 @pytest.mark.slow
 @settings(derandomize=True, deadline=None, max_examples=6, database=None)
 @given(st.lists(st.integers(1, 19), min_size=1, max_size=3), st.data())
-def test_any_shape_and_side(shape, data):
+def test_any_shape_and_axis(shape, data):
     dim = data.draw(st.integers(-len(shape), len(shape) - 1))
     reduction = data.draw(st.sampled_from(["sum", "mean", "amax", "logsumexp"]))
     k = data.draw(st.integers(1, shape[dim]))

@@ -68,7 +68,7 @@ ONES = np.ones((2, 3), np.float32)
     [
         (lambda: zoo.matmul(ONES, ONES), ValueError, r"\(2, 3\) and \(2, 3\)"),
         (lambda: zoo.matmul(np.ones((2, 1, 1)), np.ones((3, 1, 1))), ValueError, "must broadcast"),
-        (lambda: zoo.matmul(np.ones(()), ONES), ValueError, "at least one side"),
+        (lambda: zoo.matmul(np.ones(()), ONES), ValueError, "at least one axis"),
         (lambda: zoo.matmul(ONES, ONES.T.astype(np.float16)), TypeError, "same type"),
         (lambda: zoo.matmul(ONES.astype(int), ONES.T), TypeError, "astype"),
         (lambda: zoo.matmul([[1.0]], ONES), TypeError, "jnp.asarray"),

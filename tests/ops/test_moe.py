@@ -13,7 +13,7 @@ import zoo
 from zoo.core.cases import Case, exactly, normal
 from zoo.core.registry import find
 from zoo.core.target import emulated
-from zoo.ops.transformer import ragged_dot
+from zoo.ops.transformer.moe import ragged_dot
 from zoo.tools.verify import check_case
 
 NAN = np.nan

@@ -38,9 +38,9 @@ def test_weight_gradient_is_summed_in_float32(name):
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"normalized_shape": (2,)}, ValueError, r"last sides of the input, but got \(2,\)"),
-        ({"normalized_shape": ()}, ValueError, "last sides of the input"),
-        ({"normalized_shape": (1, 2, 3)}, ValueError, "last sides of the input"),
+        ({"normalized_shape": (2,)}, ValueError, r"last axes of the input, but got \(2,\)"),
+        ({"normalized_shape": ()}, ValueError, "last axes of the input"),
+        ({"normalized_shape": (1, 2, 3)}, ValueError, "last axes of the input"),
         ({"normalized_shape": 3.0}, TypeError, "normalized_shape must be a whole number"),
         ({"weight": np.ones(1, np.float32)}, ValueError, r"weight must have normalized_shape, \(3,\)"),
         ({"weight": np.ones(3, np.int32)}, TypeError, "weight must be float32"),
@@ -63,10 +63,10 @@ FRESH_STATS = np.zeros(1, np.float32), np.ones(1, np.float32)
 @pytest.mark.parametrize(("layout", "max_tile"), [("NCHW", None), ("NHWC", 3)])
 @pytest.mark.parametrize("name", CHANNEL_NORMS)
 def test_channel_norm_variance_does_not_cancel(name, layout, max_tile):
-    side = 2 if layout == "NHWC" else 1
+    axis = 2 if layout == "NHWC" else 1
     with zoo.config(max_tile=max_tile):
-        y = CHANNEL_NORMS[name](np.stack([LARGE[None]] * 2, side), layout=layout)
-    np.testing.assert_allclose(np.moveaxis(y, side, 1), [[STANDARDIZED] * 2], atol=1e-4)
+        y = CHANNEL_NORMS[name](np.stack([LARGE[None]] * 2, axis), layout=layout)
+    np.testing.assert_allclose(np.moveaxis(y, axis, 1), [[STANDARDIZED] * 2], atol=1e-4)
 
 
 def test_running_variance_is_unbiased():
@@ -110,7 +110,7 @@ def test_float32_statistics_and_parameters_serve_a_bfloat16_input(training):
 @pytest.mark.parametrize(
     ("shape", "options", "error", "message"),
     [
-        ((4,), {}, ValueError, "a batch side and a channel side"),
+        ((4,), {}, ValueError, "a batch axis and a channel axis"),
         ((2, 4, 6), {"weight": np.ones(6, np.float32)}, ValueError, r"weight must .* shape \(4,\)"),
         ((2, 4, 6), {"bias": np.ones(4, np.float32), "layout": "NHWC"}, ValueError, r"bias must .* \(6,\)"),
         ((2, 4, 6), {"weight": np.ones(4, np.int32)}, TypeError, "weight must be float32"),

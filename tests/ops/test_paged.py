@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import zoo
-from zoo.ops.transformer.quantized import Quantized
+from zoo.ops.transformer.quantized.storage import Quantized
 
 # In JAX 0.10, XLA's CPU compiler converts a whole bfloat16 array to slice it, as the docstring warns.
 POOL_TYPES = ["float32", "float16", "int8"] + ([] if jax.__version__.startswith("0.10.") else ["bfloat16"])

@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 import zoo
 from zoo.core.cases import Case, normal
 from zoo.core.registry import find
-from zoo.templates.window import Window
-from zoo.templates.window_arguments import slide
+from zoo.templates.windows.arguments import slide
 from zoo.tools.verify import check_case
 
 
@@ -35,22 +34,28 @@ def test_bfloat16_sums_go_past_256():
         assert zoo.avg_pool2d(jnp.ones((1, 32, 32), jnp.bfloat16), 32, divisor_override=1).item() == 1024
 
 
-def test_every_tap_of_every_small_window_finds_its_pixel():
-    """The line's geometry, in NumPy: two images of one side, so that rows share their padding."""
+def test_going_backward_visits_the_same_pairs_of_pixels_as_going_forward():
+    def pairs(gather):
+        """(tap, result, source)"""
+        return {
+            (tap, result, source)
+            for f, taps in enumerate(gather.phases)
+            for i, result in enumerate(range(f, gather.result, len(gather.phases)))
+            for tap, shift in taps
+            if 0 <= (source := i * gather.stride + shift) < gather.source
+        }
+
     for size, taps, stride, dilation, padding, ceil_mode in itertools.product(
         range(1, 8), range(1, 5), range(1, 5), range(1, 4), range(4), (False, True)
     ):
-        if (taps - 1) * dilation >= size + 2 * padding:
-            continue
-        side = slide(size, taps, stride, dilation, padding, padding, ceil_mode)
-        window, pixels = Window(2, (side,)), np.arange(1, 2 * size + 1).reshape(2, size)
-        padded = np.pad(pixels, [(0, 0), (padding, side.pitch * side.phases - padding - size)])
-        line = np.pad(padded.reshape(-1, side.phases).T.ravel(), (0, 20))
-        phase, shift = window.taps()
-        starts = np.add.outer(np.arange(2) * side.pitch, np.arange(side.outputs))
-        at = side.visited()
-        expected = np.where((at >= 0) & (at < size), pixels[:, at.clip(0, size - 1)], 0)
-        assert np.array_equal(line[starts[..., None] + phase * window.length + shift], expected), side
+        if (taps - 1) * dilation < size + 2 * padding:
+            path = slide(size, taps, stride, dilation, padding, padding, ceil_mode)
+            expected = {(t, o, i) for (o, t), i in np.ndenumerate(path.visited()) if 0 <= i < size}
+            assert pairs(path.gather(backward=False)) == expected, path
+            assert pairs(backward := path.gather(backward=True)) == {(t, i, o) for t, o, i in expected}, path
+            assert all(
+                set(np.diff([shift for _, shift in taps])) <= {backward.gap} for taps in backward.phases
+            )
 
 
 X = np.ones((1, 2, 5, 5), np.float32)
@@ -64,10 +69,10 @@ X = np.ones((1, 2, 5, 5), np.float32)
         ((X.astype(np.int32), 2), TypeError, "astype"),
         ((X, 0), ValueError, "kernel_size must be at least 1"),
         ((X, 2.0), TypeError, "kernel_size must be a whole number"),
-        ((X, (2, 2, 2)), ValueError, "each of the 2 spatial sides"),
+        ((X, (2, 2, 2)), ValueError, "each of the 2 spatial axes"),
         ((X, 2, 0), ValueError, "stride must be at least 1"),
         ((X, 3, 1, 2), ValueError, "at most half of kernel_size"),
-        ((X, 6), ValueError, "spans 6 elements of a side that has 5"),
+        ((X, 6), ValueError, "spans 6 elements of an axis that has 5"),
     ],
 )
 def test_bad_arguments_are_refused(name, args, error, message):

@@ -13,8 +13,9 @@ from zoo.core.arguments import FLOAT_TYPES
 from zoo.core.config import override
 from zoo.core.registry import operators
 from zoo.core.target import emulated
-from zoo.tools.check import compare, with_gradients
-from zoo.tools.chips import CHIPS, lower
+from zoo.tools.check import with_gradients
+from zoo.tools.compiling.chips import CHIPS, lower
+from zoo.tools.tolerance import compare
 from zoo.tools.verify import check_case, of_floats
 
 every_operator = pytest.mark.parametrize("op", operators(), ids=lambda op: op.name)

@@ -54,14 +54,14 @@ def test_memory_is_proportional_to_input_and_output(shape, size):
         y, pull_back = jax.vjp(lambda x: zoo.interpolate(x, size, mode="bicubic"), x)
         return y, pull_back(dy)
 
-    x, dy = (jax.ShapeDtypeStruct((1, 1, *sides), jnp.float32) for sides in (shape, size))
+    x, dy = (jax.ShapeDtypeStruct((1, 1, *sizes), jnp.float32) for sizes in (shape, size))
     memory = jax.jit(both_ways).lower(x, dy).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 4 * 4 * (x.size + dy.size)
 
 
 @pytest.mark.slow
-def test_a_side_split_over_several_tpu_launches(monkeypatch):
-    monkeypatch.setattr(resample, "_OUTPUTS_PER_TPU_LAUNCH", 3)
+def test_an_axis_split_over_several_launches(monkeypatch):
+    monkeypatch.setattr(resample, "_OUTPUTS_PER_LAUNCH", 3)
     with emulated("tpu").pinned():
         assert check_case(
             find("adaptive_max_pool2d"), Case("split", normal(2, 2, 5), (1, 4), True)
@@ -73,7 +73,7 @@ def test_a_side_split_over_several_tpu_launches(monkeypatch):
     [
         (lambda x: zoo.interpolate(x), ValueError, "either size or scale_factor"),
         (lambda x: zoo.interpolate(x, 2, 2.0), ValueError, "either size or scale_factor"),
-        (lambda x: zoo.interpolate(x, (2, 2, 2)), ValueError, "each of the 2 spatial sides"),
+        (lambda x: zoo.interpolate(x, (2, 2, 2)), ValueError, "each of the 2 spatial axes"),
         (lambda x: zoo.interpolate(x, 2.5), TypeError, "size must be a whole number"),
         (lambda x: zoo.interpolate(x, 0), ValueError, "size must be at least 1"),
         (lambda x: zoo.interpolate(x, scale_factor=0.1), ValueError, "at least one pixel"),
@@ -85,7 +85,7 @@ def test_a_side_split_over_several_tpu_launches(monkeypatch):
         (lambda x: zoo.interpolate(x, 2, antialias=True), ValueError, "antialias is for"),
         (lambda x: zoo.interpolate(x, 2, recompute_scale_factor=True), ValueError, "recompute_scale_factor"),
         (lambda x: zoo.interpolate(x, 2, layout="CHWN"), ValueError, "layout must be one of"),
-        (lambda x: zoo.interpolate(x[0, 0], 2), ValueError, "spatial sides"),
+        (lambda x: zoo.interpolate(x[0, 0], 2), ValueError, "spatial axes"),
         (lambda x: zoo.interpolate(x[:, :, :0], 2), ValueError, "at least 1"),
         (lambda x: zoo.interpolate(x.astype(np.uint8), 2), TypeError, "must be float32"),
         (lambda x: zoo.pixel_shuffle(x, 2), ValueError, "multiple of upscale_factor² = 4"),
@@ -93,7 +93,7 @@ def test_a_side_split_over_several_tpu_launches(monkeypatch):
         (lambda x: zoo.pixel_shuffle(x[0, 0], 1), ValueError, "must have channels"),
         (lambda x: zoo.adaptive_avg_pool2d(x, (1, 2, 3)), ValueError, "one number or a pair"),
         (lambda x: zoo.adaptive_avg_pool2d(x, -1), ValueError, "at least 0"),
-        (lambda x: zoo.adaptive_max_pool2d(x[0, 0], 1), ValueError, "3 sides"),
+        (lambda x: zoo.adaptive_max_pool2d(x[0, 0], 1), ValueError, "3 axes"),
         (lambda x: zoo.adaptive_max_pool2d(x[..., :0], 1), ValueError, "at least 1"),
     ],
 )
@@ -112,7 +112,7 @@ def test_bad_arguments_are_named(call, error, message):
     st.integers(1, 3),
 )
 def test_any_shape_and_size(shape, size, mode, layout, factor):
-    packed = [n * factor**2 if side == "C" else n for side, n in zip(layout, shape, strict=True)]
+    packed = [n * factor**2 if axis == "C" else n for axis, n in zip(layout, shape, strict=True)]
     cases = {
         "interpolate": Case("drawn", normal(*shape), size, mode=mode, layout=layout),
         "adaptive_max_pool2d": Case("drawn", normal(*shape), size, True, layout=layout),

@@ -13,9 +13,9 @@ from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer, models
 
 from recipes.infer import LLM
-from recipes.infer.chat import ChatTemplate
 from recipes.infer.model import load
 from recipes.infer.sampling import Sampling
+from recipes.infer.text.chat import ChatTemplate
 from recipes.models import decoder
 from recipes.models.checkpoint import Checkpoint
 

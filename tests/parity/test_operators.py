@@ -19,7 +19,8 @@ import zoo
 from tests import rotation
 from zoo.core.registry import operators
 from zoo.core.target import current_target
-from zoo.tools.check import compare, output_gradient, with_gradients
+from zoo.tools.check import output_gradient, with_gradients
+from zoo.tools.tolerance import compare
 from zoo.tools.verify import of_floats
 
 ADAPTERS = {

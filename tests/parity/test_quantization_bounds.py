@@ -9,10 +9,10 @@ from pydoc_data.topics import topics
 
 import pytest
 
+from recipes.infer.long.reader import Reader, encode
 from recipes.infer.model import load
-from recipes.infer.perplexity import scores
-from recipes.infer.quantization import quantize_params, weight_bytes
-from recipes.infer.reader import Reader, encode
+from recipes.infer.quality.perplexity import scores
+from recipes.infer.quantization.rounding import quantize_params, weight_bytes
 
 pytestmark = pytest.mark.slow
 

@@ -5,10 +5,10 @@ import json
 import pytest
 from tokenizers import Tokenizer, processors
 
-from recipes.infer.chat import ChatTemplate
 from recipes.infer.intake import Intake
 from recipes.infer.model import load
 from recipes.infer.sampling import Sampling
+from recipes.infer.text.chat import ChatTemplate
 from recipes.models.checkpoint import Checkpoint
 
 HELLO = [{"role": "user", "content": "Hello"}]

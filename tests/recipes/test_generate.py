@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from recipes.infer import LLM
 from recipes.infer.sampling import Sampling
-from recipes.infer.text import StopStrings, stream_text
+from recipes.infer.text.tokens import StopStrings, stream_text
 
 TEXT = "The quick brown fox jumps over the lazy dog. " * 14
 

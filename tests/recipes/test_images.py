@@ -68,9 +68,9 @@ def test_a_rotated_photo_comes_upright(tmp_path, name, tag, turns):
     assert ExifTags.Base.Orientation not in image.getexif()
 
 
-def claiming(png, side):
+def claiming(png, length):
     """The PNG with another size in its header."""
-    header = b"IHDR" + struct.pack(">II", side, side) + png[24:29]
+    header = b"IHDR" + struct.pack(">II", length, length) + png[24:29]
     return png[:12] + header + struct.pack(">I", zlib.crc32(header)) + png[33:]
 
 

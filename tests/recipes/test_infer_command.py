@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 from recipes.infer import LLM
 from recipes.infer.__main__ import app
 from recipes.infer.engine import Engine
-from recipes.infer.prompts import read_prompts
+from recipes.infer.text.prompts import read_prompts
 
 
 def generate(folder, *arguments):
@@ -102,7 +102,7 @@ def test_chat_without_a_template(folder):
 def test_compiled_code_is_kept_unless_the_user_has_chosen(tmp_path):
     program = """if True:
         import jax
-        from recipes.infer.compilation import keep_compiled_code
+        from recipes.infer.code_cache import keep_compiled_code
         jax.config.update("jax_compilation_cache_dir", "theirs")
         keep_compiled_code()
         assert jax.config.jax_compilation_cache_dir == "theirs"
@@ -121,7 +121,7 @@ def test_compiled_code_is_kept_unless_the_user_has_chosen(tmp_path):
 def test_a_cache_that_is_damaged_is_mended_and_one_that_is_unwritable_is_quiet(tmp_path):
     program = """if True:
         import jax, resource, sys, warnings
-        from recipes.infer.compilation import keep_compiled_code
+        from recipes.infer.code_cache import keep_compiled_code
         keep_compiled_code()
         if sys.argv[1:]:  # permissions would not stop root
             resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))

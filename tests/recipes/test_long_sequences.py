@@ -12,14 +12,16 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from typer.testing import CliRunner
 
-from recipes.infer import LLM, passkey, reader
+from recipes.infer import LLM
 from recipes.infer.__main__ import app
+from recipes.infer.long import reader
+from recipes.infer.long.reader import Reader, tokens_of
+from recipes.infer.long.ring import ring_of, ring_prefill
+from recipes.infer.long.sliding_window import SlidingWindow
 from recipes.infer.model import load
-from recipes.infer.perplexity import scores
-from recipes.infer.reader import Reader, tokens_of
-from recipes.infer.ring import ring_of, ring_prefill
+from recipes.infer.quality import passkey
+from recipes.infer.quality.perplexity import scores
 from recipes.infer.sampling import Sampling
-from recipes.infer.window import Window
 
 IDS = np.random.default_rng(0).integers(256, size=700).tolist()
 
@@ -97,7 +99,7 @@ def test_a_file_as_windows_saves_it(folder, tmp_path, encoding):
 @pytest.mark.parametrize("sinks", [0, 3])
 def test_a_window_sees_the_sinks_and_the_latest_tokens_at_their_places_in_it(one_layer, reference, sinks):
     model, weights = one_layer
-    window = Window(model, 150, sinks)
+    window = SlidingWindow(model, 150, sinks)
     logits = window.prefill(IDS)  # longer than the model's context
     kept = window.cached.tokens
     assert 150 - window.stride < len(kept) <= 150
@@ -108,7 +110,7 @@ def test_a_window_sees_the_sinks_and_the_latest_tokens_at_their_places_in_it(one
 @pytest.mark.slow
 def test_a_window_slides_an_8_bit_cache(one_layer, reference):
     model, weights = one_layer
-    window = Window(model, 8, 2, "int8")
+    window = SlidingWindow(model, 8, 2, "int8")
     for token in IDS[:20]:
         logits = window.prefill([token])
     np.testing.assert_allclose(logits, reference(window.cached.tokens, weights)[-1], atol=0.1)
@@ -116,19 +118,19 @@ def test_a_window_slides_an_8_bit_cache(one_layer, reference):
 
 @pytest.mark.slow
 def test_generation_runs_past_the_context_in_fixed_memory(model):
-    window = Window(model, 150, 3)
+    window = SlidingWindow(model, 150, 3)
     tokens = window.generate(window.prefill(IDS[:8]), Sampling(sys.maxsize, ignore_eos=True))
     new = list(itertools.islice(tokens, 700))
     assert len(new) == 700 and len(window.cached.tokens) <= 150
     assert {pool.shape[0] for pools in window.paged.pools for pool in pools} == {5}
     # Read as a prompt, the same text slides at the same tokens.
-    assert Window(model, 150, 3).prefill(IDS[:8] + new[:-1]).argmax() == new[-1]
+    assert SlidingWindow(model, 150, 3).prefill(IDS[:8] + new[:-1]).argmax() == new[-1]
 
 
 def test_learned_positions_are_refused(model):
     config = dataclasses.replace(model.config, model_type="gpt2")
     with pytest.raises(NotImplementedError, match="gpt2 has learned positions"):
-        Window(dataclasses.replace(model, config=config, params={"positions": None}), 16, 4)
+        SlidingWindow(dataclasses.replace(model, config=config, params={"positions": None}), 16, 4)
 
 
 @pytest.mark.slow
@@ -150,7 +152,7 @@ def test_the_ring_command_continues_as_generate_does(folder, llm):
 
 @pytest.mark.slow
 def test_a_new_process_gets_virtual_devices():
-    program = "import recipes.infer.__main__, recipes.infer.ring as ring; print(ring.ring_of(5).size)"
+    program = "import recipes.infer.__main__, recipes.infer.long.ring as ring; print(ring.ring_of(5).size)"
     assert subprocess.check_output([sys.executable, "-c", program]).strip() == b"5"
 
 

@@ -11,10 +11,11 @@ from safetensors.numpy import save_file
 from typer.testing import CliRunner
 
 import zoo
-from recipes.infer import LLM, quantized_folder
+from recipes.infer import LLM
 from recipes.infer.__main__ import app
 from recipes.infer.model import load
-from recipes.infer.quantization import search_int4
+from recipes.infer.quantization import folder as quantized_folder
+from recipes.infer.quantization.rounding import search_int4
 from recipes.models import decoder
 from recipes.models.config import Config
 from recipes.models.layers import Layers

@@ -17,11 +17,12 @@ from openai.types.completion_create_params import CompletionCreateParamsBase
 from prometheus_client.parser import text_string_to_metric_families
 from typer.testing import CliRunner
 
-from recipes.infer import LLM, protocol
+from recipes.infer import LLM
 from recipes.infer.__main__ import app
 from recipes.infer.commands.loading import load_engine
-from recipes.infer.origins import check_origin, is_allowed
-from recipes.infer.server import MAX_BODY_BYTES, create_app
+from recipes.infer.server import protocol
+from recipes.infer.server.app import MAX_BODY_BYTES, create_app
+from recipes.infer.server.origins import check_origin, is_allowed
 
 # The client calls /v1/completions deprecated.
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated")]

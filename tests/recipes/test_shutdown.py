@@ -15,7 +15,9 @@ pytestmark = pytest.mark.slow
 # A model that takes a step only when it is given a line, and limits that a test can choose.
 PROGRAM = """if True:
     import runpy, sys
-    from recipes.infer import engine, server, shutdown
+    from recipes.infer import engine
+    from recipes.infer.server import app as server
+    from recipes.infer.server import shutdown
     def step(self, real=engine.Engine.step):
         print("waiting", file=sys.stderr, flush=True)
         sys.stdin.readline()

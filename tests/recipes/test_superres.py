@@ -10,10 +10,10 @@ from typer.testing import CliRunner
 
 import zoo
 from recipes.images import read_image
-from recipes.infer import upscale as upscaling
 from recipes.infer.__main__ import app
 from recipes.infer.upscale import upscale
 from recipes.models import superres
+from recipes.models import tiled_upscale as upscaling
 
 CONFIG = superres.Config(scale=2, width=8, layers=1)
 PIXELS = np.random.default_rng(0).integers(40, 216, (131, 150, 3), np.uint8)  # two tiles each way

@@ -34,26 +34,26 @@ PUBLIC = {
 }
 # The classes of the objects that those give, by a label. A program never imports them, so they may move.
 RETURNED = {
-    "Block": "zoo.tools.explain:Block",
-    "Build": "zoo.tools.compile:Build",
+    "Block": "zoo.tools.launches.costs:Block",
+    "Build": "zoo.tools.compiling.compile:Build",
     "Candidate": "zoo.tools.tune:Candidate",
     "CheckReport": "zoo.tools.check:Report",
-    "Comparison": "zoo.tools.check:Comparison",
-    "Compilation": "zoo.tools.compile:Compilation",
+    "Comparison": "zoo.tools.tolerance:Comparison",
+    "Compilation": "zoo.tools.compiling.compile:Compilation",
     "Completion": "recipes.infer.llm:Completion",
     "Config": "recipes.models.config:Config",
     "Diagnosis": "zoo.tools.doctor:Diagnosis",
     "Explanation": "zoo.tools.explain:Explanation",
     "Finding": "zoo.graph.report:Finding",
     "FuseReport": "zoo.graph.report:Report",
-    "Launch": "zoo.tools.explain:Launch",
+    "Launch": "zoo.tools.launches.costs:Launch",
     "Model": "recipes.infer.model:Model",
     "Piece": "recipes.infer.scheduler:Piece",
-    "Profile": "zoo.tools.profile:Profile",
-    "ProfileRow": "zoo.tools.profile:Row",
+    "Profile": "zoo.tools.profiling.profile:Profile",
+    "ProfileRow": "zoo.tools.profiling.profile:Row",
     "Score": "recipes.train.superres:Score",
     "Side": "zoo.core.tiles:Axis",
-    "Steps": "zoo.tools.steps:Steps",
+    "Steps": "zoo.tools.drawing.steps:Steps",
     "Target": "zoo.core.target:Target",
     "Timeline": "zoo.tools.timeline:Timeline",
     "Tuning": "zoo.tools.tune:Tuning",
@@ -115,7 +115,7 @@ def flags():
 
 
 def routes():
-    from recipes.infer.server import create_app
+    from recipes.infer.server.app import create_app
 
     for route in create_app("model", mock.MagicMock(), mock.MagicMock(), 1).routes:
         yield from (f"{method} {route.path}" for method in sorted(route.methods))

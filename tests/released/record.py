@@ -35,9 +35,9 @@ def double(target, x):
     def kernel(x_ref, out_ref):
         out_ref[...] = 2 * x_ref[...]
 
-    side = target.split(len(x), 8)
-    spec, out = pl.BlockSpec((side.tile,), lambda i: i), jax.ShapeDtypeStruct(x.shape, x.dtype)
-    return zoo.pallas_call(kernel, out, grid=side.count, in_specs=[spec], out_specs=spec)(x)
+    axis = target.split(len(x), 8)
+    spec, out = pl.BlockSpec((axis.tile,), lambda i: i), jax.ShapeDtypeStruct(x.shape, x.dtype)
+    return zoo.pallas_call(kernel, out, grid=axis.count, in_specs=[spec], out_specs=spec)(x)
 
 
 double.__module__ = "learner"  # tiles are stored under this name
@@ -98,8 +98,9 @@ def write_runs():
 
 
 def write_quantized():
-    from recipes.infer import LLM, quantized_folder
+    from recipes.infer import LLM
     from recipes.infer.model import load
+    from recipes.infer.quantization import folder as quantized_folder
 
     logits = {}
     for kind in ("int8", "int4"):
@@ -118,7 +119,7 @@ def upscaled():
 
 def write_learners_files():
     from lessons.grading import exercises_of, find, grade
-    from zoo.tools.lab import MANIFEST, copy_lessons
+    from zoo.cli.lab import MANIFEST, copy_lessons
 
     zoo.tune(zoo.tiled(double), ROW, max_seconds=10)
     Path("cache/tiles.json").rename("tiles.json")

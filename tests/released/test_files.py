@@ -13,8 +13,8 @@ import zoo
 from recipes.infer import LLM
 from recipes.train.__main__ import app
 from tests.released import record
-from zoo.core import tuned
-from zoo.tools import lab, progress
+from zoo.cli import lab, progress
+from zoo.core import tile_cache
 
 
 def resume(recipe, *flags):
@@ -64,7 +64,7 @@ def test_a_super_resolution_model_gives_the_same_picture(files):
 
 def test_tuned_tiles_steer_only_the_runner_and_outlast_a_new_search(files, monkeypatch):
     (entry,) = json.loads((files / "tiles.json").read_text())["entries"]
-    monkeypatch.setattr(tuned, "device_name", lambda platform: entry["device"])
+    monkeypatch.setattr(tile_cache, "device_name", lambda platform: entry["device"])
     monkeypatch.setattr(jax, "__version__", entry["jax"])
 
     def tile(target):
@@ -73,7 +73,7 @@ def test_tuned_tiles_steer_only_the_runner_and_outlast_a_new_search(files, monke
 
     (cut,) = entry["cuts"]
     assert (tile("runner"), tile("auto"), tile("native")) == (cut["tile"], 8, 8) and cut["tile"] != 8
-    tuned.store("cpu", {entry["call"]: [tuned.Cut(cut["size"], 8, 4)]})
+    tile_cache.store("cpu", {entry["call"]: [tile_cache.Cut(cut["size"], 8, 4)]})
     assert (tile("runner"), tile("auto")) == (cut["tile"], 4)
     assert entry | {"backend": "runner"} in json.loads((files / "tiles.json").read_text())["entries"]
 

@@ -1,19 +1,22 @@
 """The checks can fail, and say where."""
 
 import dataclasses
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
 
 import zoo
 from zoo.core import tiles
 from zoo.core.registry import find
-from zoo.ops.transformer.scores import Scores
+from zoo.ops.transformer.attention import flash
+from zoo.ops.transformer.attention.scores import Scores
 from zoo.templates import gemm
-from zoo.tools.check import compare
+from zoo.tools.tolerance import compare
 from zoo.tools.verify import outcome
 
 
@@ -105,26 +108,25 @@ def failure_of(name, case_name):
 @pytest.mark.slow
 def test_an_unmasked_edge_is_caught(monkeypatch):
     monkeypatch.setattr(tiles.Axis, "mask", lambda self, x, *_: x)
-    assert "elements are wrong" in failure_of("matmul", "ragged on every side")
+    assert "elements are wrong" in failure_of("matmul", "ragged on every axis")
 
 
 @pytest.mark.slow
 def test_a_causal_mask_that_is_off_by_one_is_caught(monkeypatch):
-    original = Scores.__init__
+    def off_by_one(options, *rest):
+        return Scores(dataclasses.replace(options, right=1), *rest)
 
-    def off_by_one(self, target, options, arrays, **which):
-        original(self, target, dataclasses.replace(options, right=1), arrays, **which)
-
-    monkeypatch.setattr(Scores, "__init__", off_by_one)
+    monkeypatch.setattr(flash, "Scores", off_by_one)
     assert "elements are wrong" in failure_of("scaled_dot_product_attention", "whole tiles")
 
 
 @pytest.mark.slow
 def test_a_sum_kept_in_bfloat16_is_caught(monkeypatch):
-    original = gemm.fold
+    def rounding(*factors, **options):
+        return tiles.dot(*factors, **options).astype(jnp.bfloat16)
 
-    def rounding(target, init, step, *args, **kwargs):
-        return original(target, init, lambda *a: jax.lax.reduce_precision(step(*a), 8, 7), *args, **kwargs)
-
-    monkeypatch.setattr(gemm, "fold", rounding)
+    monkeypatch.setattr(gemm, "dot", rounding)
+    monkeypatch.setattr(
+        gemm, "pltpu", mock.Mock(wraps=pltpu, VMEM=lambda shape, _: pltpu.VMEM(shape, jnp.bfloat16))
+    )
     assert "got 256, expected 1024" in failure_of("matmul", "1,024 small steps")

@@ -9,12 +9,12 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 import zoo
-from zoo.tools import compile as compiler
-from zoo.tools.advice import advise
+from zoo.tools.compiling import compile as compiler
+from zoo.tools.compiling.advice import advise
 
 
-def matrix(side=1024, dtype=jnp.float32):
-    return jax.ShapeDtypeStruct((side, side), dtype)
+def matrix(size=1024, dtype=jnp.float32):
+    return jax.ShapeDtypeStruct((size, size), dtype)
 
 
 def tiled(body=lambda x: 2 * x, block=(128, 128), **options):

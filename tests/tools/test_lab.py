@@ -9,8 +9,8 @@ from http.client import HTTPConnection
 import pytest
 
 from zoo.backends.extras import MissingExtraError
-from zoo.tools import lab
-from zoo.tools.lab import MANIFEST, Copied, copy_lessons, open_lab
+from zoo.cli import lab
+from zoo.cli.lab import MANIFEST, Copied, copy_lessons, open_lab
 
 ONE, TWO = "1-stage/01-one.ipynb", "1-stage/02-two.ipynb"
 NEW = "1-stage/01-one-new.ipynb"

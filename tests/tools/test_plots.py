@@ -65,7 +65,7 @@ def test_overlapping_ragged_vector():
     assert "beyond the edge" in legend(figure)
 
 
-def test_leading_sides_are_in_the_caption():
+def test_leading_axes_are_in_the_caption():
     figure = plot_tiles(launch_of((2,), (2, 4, 6), (1, 4, 6), [[0, 0, 0], [1, 0, 0]]), 1)
     assert figure.axes[0].get_xlabel() == "[1, 0:4, 0:6]"
 
@@ -102,5 +102,5 @@ def test_times_are_medians_in_milliseconds():
 
 @pytest.mark.slow
 def test_import_zoo_needs_neither_matplotlib_nor_the_lessons():
-    code = "import sys, zoo, zoo.tools.lab; print({'matplotlib', 'lessons', 'jupyterlab'} & set(sys.modules))"
+    code = "import sys, zoo, zoo.cli.lab; print({'matplotlib', 'lessons', 'jupyterlab'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

@@ -11,8 +11,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 import zoo
-from zoo.tools.parts import Site
-from zoo.tools.replay import Replay
+from zoo.tools.profiling.parts import Site
+from zoo.tools.profiling.replay import Replay
 from zoo.tools.roofline import Roofline
 
 ROOF = Roofline(1e9, 1e8)

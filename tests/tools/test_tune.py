@@ -12,7 +12,7 @@ import pytest
 from jax.experimental import pallas as pl
 
 import zoo
-from zoo.core import tuned
+from zoo.core import tile_cache
 from zoo.core.config import override
 from zoo.core.target import current_target
 from zoo.tools import tune as tuner
@@ -47,9 +47,9 @@ def launcher(body=lambda x: 2 * x, want=8):
         def kernel(x_ref, out_ref):
             out_ref[...] = body(x_ref[...])
 
-        side = target.split(len(x), want)
-        spec, out = pl.BlockSpec((side.tile,), lambda i: i), jax.ShapeDtypeStruct(x.shape, x.dtype)
-        return zoo.pallas_call(kernel, out, grid=side.count, in_specs=[spec], out_specs=spec)(x)
+        axis = target.split(len(x), want)
+        spec, out = pl.BlockSpec((axis.tile,), lambda i: i), jax.ShapeDtypeStruct(x.shape, x.dtype)
+        return zoo.pallas_call(kernel, out, grid=axis.count, in_specs=[spec], out_specs=spec)(x)
 
     return double
 
@@ -113,7 +113,7 @@ def test_an_operator_keeps_its_tiles_under_jit_and_grad_and_in_a_new_process(clo
 
 def test_attention_in_16_bits_is_the_same_call_under_grad():
     def calls(fn):
-        with override(trial=(trial := tuned.Trial({})), pinned=current_target()):
+        with override(trial=(trial := tile_cache.Trial({})), pinned=current_target()):
             jax.eval_shape(fn, jax.ShapeDtypeStruct((1, 1, 8, 8), jnp.bfloat16))
         return set(trial.made)
 
@@ -169,13 +169,46 @@ def test_bad_calls_are_refused():
 def entry(**changes):
     cut = {"size": 64, "default": 8, "tile": 16} | changes
     call = f"{__name__}.launcher.<locals>.double(float32[64])"
-    found = {"device": tuned.device_name("cpu"), "backend": "native", "jax": jax.__version__}
-    return json.dumps({"version": 2, "entries": [found | {"call": call, "cuts": [cut]}]}).encode()
+    found = {"device": tile_cache.device_name("cpu"), "backend": "native", "jax": jax.__version__}
+    return json.dumps({"version": 3, "entries": [found | {"call": call, "cuts": [cut]}]}).encode()
 
 
 def write(file, contents):
     file.parent.mkdir(exist_ok=True)
     file.write_bytes(contents)
+
+
+def test_named_tiles_are_found_in_any_order(clock, file):
+    def copy(*names):
+        @zoo.tiled
+        def copy(target, x):
+            axes = dict(
+                zip(
+                    names,
+                    target.tiles(dict.fromkeys(names, 64), cpu=(8, 8), tpu=(8, 8), gpu=(8, 8)),
+                    strict=True,
+                )
+            )
+            spec, grid = pl.BlockSpec((axes["a"].tile,), lambda i: i), axes["a"].count
+            kernel = lambda x_ref, out_ref: out_ref.set(x_ref[...])  # noqa: E731
+            return zoo.pallas_call(kernel, x, grid=grid, in_specs=[spec], out_specs=spec)(x)
+
+        return copy
+
+    tuning = zoo.tune(copy("a", "b"), X)
+    assert tuning.winner.tiles == ((16, 8),) and "tiles: a × b" in repr(tuning)
+    assert [cut["name"] for cut in json.loads(file.read_text())["entries"][0]["cuts"]] == ["a", "b"]
+    assert tile(copy("b", "a"), X) == 16
+
+
+def test_tiles_from_before_they_had_names_still_steer_an_operator(file):
+    stored = json.loads(entry()) | {"version": 2}
+    stored["entries"][0] |= {
+        "call": "zoo.templates.gemm.multiply_tiles(float32[64, 4], float32[4, 2], name='matmul')",
+        "cuts": [{"size": size, "default": size, "tile": n} for size, n in [(64, 16), (2, 2), (4, 4)]],
+    }
+    write(file, json.dumps(stored).encode())
+    assert tile(zoo.matmul, jnp.ones((64, 4)), jnp.ones((4, 2))) == 16
 
 
 def test_a_file_saved_by_an_editor_works(file):
@@ -185,7 +218,7 @@ def test_a_file_saved_by_an_editor_works(file):
 
 DAMAGED = [b"", b"\xff\x00\x80", b"[]", b"[" * 10**5, b'{"version": 1, "entries": {}}', entry()[:-9]]
 DAMAGED += [entry(tile=bad) for bad in (0, -8, 10**400, 16.0, "16", True, None, [16])]
-DAMAGED += [entry(size=4096, default=1024, tile=1)]
+DAMAGED += [entry(size=4096, default=1024, tile=1), entry(name=3)]
 
 
 @pytest.mark.parametrize("contents", DAMAGED, ids=range(len(DAMAGED)))
@@ -205,19 +238,19 @@ def test_tuning_replaces_a_damaged_file(file, clock):
 
 
 def test_a_newer_file_is_neither_used_nor_overwritten(file):
-    write(file, newer := entry().replace(b'"version": 2', b'"version": 3'))
-    with pytest.warns(UserWarning, match="have version 3"):
+    write(file, newer := entry().replace(b'"version": 3', b'"version": 4'))
+    with pytest.warns(UserWarning, match="have version 4"):
         assert tile(launcher(), X) == 8
-    with pytest.raises(ValueError, match="have version 3"):
+    with pytest.raises(ValueError, match="have version 4"):
         zoo.tune(launcher(), X)
     assert file.read_bytes() == newer
 
 
 def test_writers_at_the_same_time_lose_nothing(file):
     def add(n):
-        tuned.store("cpu", {f"call {n}": [tuned.Cut(64, 8, 16)]})
-        return len(tuned.read(file))
+        tile_cache.store("cpu", {f"call {n}": [tile_cache.Cut(64, 8, 16)]})
+        return len(tile_cache.read(file))
 
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
         assert set(pool.map(add, range(32))) == {1}
-    assert len(tuned.stored("cpu")) == 32
+    assert len(tile_cache.stored("cpu")) == 32

@@ -253,15 +253,15 @@ def _dot(r: Recorder, equation: Any, a: Value, b: Value) -> Value:
     if dtype.kind in "iub" and {a.dtype.kind, b.dtype.kind} - set("iub"):
         raise UnsupportedError("it asks for an integer product of floats")
 
-    def matrices(x: Value, batch: Sequence[int], summed: Sequence[int]) -> Value:
-        """[*batch, all other axes, all summed axes]"""
+    def matrices(x: Value, batch: Sequence[int], summed: Sequence[int], *, is_left: bool) -> Value:
+        """[*batch, all other axes, all summed axes], or for the right factor the other way round."""
         others = [axis for axis in range(len(x.shape)) if axis not in (*batch, *summed)]
-        groups = [*([axis] for axis in batch), others, summed]
+        groups = [*([axis] for axis in batch), *((others, summed) if is_left else (summed, others))]
         shape = [math.prod(x.shape[axis] for axis in group) for group in groups]
-        return r.convert(r.reshape(r.transpose(x, [*batch, *others, *summed]), shape), widened(dtype))
+        order = [axis for group in groups for axis in group]
+        return r.convert(r.reshape(r.transpose(x, order), shape), widened(dtype))
 
-    a, b, rank = matrices(a, a_batch, a_summed), matrices(b, b_batch, b_summed), len(a_batch)
-    b = r.transpose(b, [*range(rank), rank + 1, rank])
+    a, b = matrices(a, a_batch, a_summed, is_left=True), matrices(b, b_batch, b_summed, is_left=False)
     shape = (*a.shape[:-1], b.shape[-1])
     product = r.op("dot", [a, b], shape, a.dtype, precision=equation.params["precision"])
     return r.convert(r.reshape(product, _result(equation).shape), dtype)

@@ -71,9 +71,9 @@ def with_position_at_hand(kernel: Callable[..., None], rank: int) -> Callable[..
 
 def _unsupported(kernel: Any, grid_mapping: Any) -> Iterator[str]:
     for mapping in grid_mapping.block_mappings:
-        for side in mapping.block_shape:
-            if not isinstance(side, pl.Blocked | pl.Squeezed | pl.Element):
-                yield f"pl.{type(side).__name__} blocks"
+        for entry in mapping.block_shape:
+            if not isinstance(entry, pl.Blocked | pl.Squeezed | pl.Element):
+                yield f"pl.{type(entry).__name__} blocks"
     for equation in equations(kernel):
         name = equation.primitive.name
         # `jax.random.key` has a primitive called prng_seed too. That one returns a key, and works.

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from zoo.core.compiled import is_array
+from zoo.core.operands import is_array
 
 FLOAT_TYPES = ("float32", "bfloat16", "float16")
 
@@ -114,13 +114,13 @@ def keepdim_or_keepdims(keepdim: Any, keepdims: Any) -> bool:
 
 
 def dimension(dim: Any, ndim: int) -> int:
-    """Require the number of one of an array's sides, and count it from the front. A scalar has side 0."""
-    sides = max(ndim, 1)
-    if not -sides <= whole_number("dim", dim) < sides:
+    """Require the number of one of an array's axes, and count it from the front. A scalar has axis 0."""
+    axes = max(ndim, 1)
+    if not -axes <= whole_number("dim", dim) < axes:
         raise ValueError(
-            f"dim must be from {-sides} to {sides - 1} for an array of {ndim} sides, but got {dim}."
+            f"dim must be from {-axes} to {axes - 1} for an array of {ndim} axes, but got {dim}."
         )
-    return int(dim) % sides
+    return int(dim) % axes
 
 
 def broadcasts_to(name: str, shape: Sequence[int], wanted: Sequence[int]) -> None:
@@ -129,8 +129,20 @@ def broadcasts_to(name: str, shape: Sequence[int], wanted: Sequence[int]) -> Non
     if len(shape) > len(wanted) or any(n not in (1, m) for n, m in pairs):
         raise ValueError(
             f"{name} must broadcast to {tuple(wanted)}, but has shape {tuple(shape)}. "
-            "Counting from the last, each side must match or be 1."
+            "Counting from the last, each axis must match or be 1."
         )
+
+
+def between(name: str, ids: Any, least: int, most: int, fix: str, *, ignored: int | None = None) -> None:
+    """Require integers in a range. Under `jax.jit` they are not known in time, and pass.
+
+    `fix` may quote the first that is outside as {0}.
+    """
+    if not isinstance(ids, jax.core.Tracer):
+        values = np.asarray(ids)
+        outside = values[(values < least) | (values > most)]
+        for first in outside[outside != ignored][:1]:
+            raise ValueError(f"{name} must be from {least} to {most}, but got {first}. {fix.format(first)}")
 
 
 def not_built(**used: bool) -> None:
@@ -155,12 +167,12 @@ def broadcast(*, what: str = "The shapes of", **shapes: Sequence[int]) -> tuple[
         raise ValueError(
             f"{what} {' and '.join(shapes)} must broadcast, "
             f"but got {' and '.join(map(str, shapes.values()))}. "
-            "Counting from the last, each side must match or be 1."
+            "Counting from the last, each axis must match or be 1."
         ) from None
 
 
-def channels_last(layout: Any, spatial_sides: int) -> bool:
-    """Whether an image layout puts the channels last. "NCHW" and "NHWC" serve for any number of sides."""
-    sides = {1: "L", 3: "DHW"}.get(spatial_sides, "HW")
-    one_of("layout", layout, list(dict.fromkeys([f"NC{sides}", f"N{sides}C", "NCHW", "NHWC"])))
+def channels_last(layout: Any, spatial_axes: int) -> bool:
+    """Whether an image layout puts the channels last. "NCHW" and "NHWC" serve for any number of axes."""
+    axes = {1: "L", 3: "DHW"}.get(spatial_axes, "HW")
+    one_of("layout", layout, list(dict.fromkeys([f"NC{axes}", f"N{axes}C", "NCHW", "NHWC"])))
     return layout.endswith("C")

@@ -1,28 +1,16 @@
-"""`zoo.pallas_call`: any standard Pallas kernel, on whatever device there is."""
+"""`zoo.pallas_call` runs a standard Pallas kernel on any device, and `zoo.tiled` chooses its tiles."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import tpu as pltpu
 
-from zoo.backends import derivatives  # noqa: F401  (importing it registers its rules)
-from zoo.backends.lowering import ON_CPU, TRITON
-from zoo.backends.runner import with_position_at_hand
-from zoo.core.target import Target, per_target
-
-
-def call_on(
-    target: Target, kernel: Callable[..., None], out_shape: Any, **options: Any
-) -> Callable[..., Any]:
-    """`pl.pallas_call` for one target. Every launch in the zoo passes through here."""
-    params, is_gpu = options.pop("compiler_params", None), target.platform == "gpu"
-    if not isinstance(params, pltpu.CompilerParams) and not (is_gpu and hasattr(params, "num_warps")):
-        params = None
-    mark = target.interpret or (TRITON if is_gpu else False)
-    return pl.pallas_call(kernel, out_shape, interpret=mark, compiler_params=params, **options)
+from zoo.core.launch import launch
+from zoo.core.target import Target, for_each_platform
+from zoo.core.tile_cache import lookup_for
 
 
 def pallas_call(kernel: Callable[..., None], out_shape: Any, **options: Any) -> Callable[..., Any]:
@@ -33,6 +21,10 @@ def pallas_call(kernel: Callable[..., None], out_shape: Any, **options: Any) -> 
     needs what this compiler lacks, such as `pl.debug_print`, goes to the slower grid runner: `zoo.explain`
     says which, and why. On a GPU the zoo writes it as Triton source, with a program for each position along
     the independent axes and a loop over the others. On a TPU, Pallas compiles it.
+
+    It also takes what Pallas alone would refuse. An empty axis reads as one block of padding. On a TPU,
+    float16 arrays reach the kernel as float32. Under `jax.shard_map`, an output varies across the devices
+    where an input does.
 
     Args:
         kernel: A function that takes a ref for each input, output and scratch buffer.
@@ -53,15 +45,9 @@ def pallas_call(kernel: Callable[..., None], out_shape: Any, **options: Any) -> 
     if interpret := options.pop("interpret", False):
         return pl.pallas_call(kernel, out_shape, interpret=interpret, **options)
 
-    grid = options["grid_spec"].grid if options.get("grid_spec") else options.get("grid", ())
-    rank = len(grid) if isinstance(grid, tuple | list) else 1
-
-    @per_target
-    def call(target: Target, *args: Any) -> Any:
-        body = with_position_at_hand(kernel, rank) if target.interpret in ON_CPU else kernel
-        return call_on(target, body, out_shape, **options)(*args)
-
-    return jax.jit(lambda *args: call(*args))
+    return jax.jit(
+        lambda *args: for_each_platform(functools.partial(launch, kernel, out_shape, options, args))()
+    )
 
 
 def tiled(launcher: Callable[..., Any]) -> Callable[..., Any]:
@@ -73,13 +59,15 @@ def tiled(launcher: Callable[..., Any]) -> Callable[..., Any]:
     | | gives |
     |---|---|
     | `target.platform` | `"cpu"`, `"tpu"` or `"gpu"` |
+    | `target.tiles(sizes, cpu=…, tpu=…, gpu=…, matrix=False)` | the axes that `sizes` names, in tiles |
     | `target.pick(cpu=a, tpu=b, gpu=c)` | the value for this platform |
-    | `target.split(size, want, matrix=False)` | a side cut into tiles of at most `want`, or as tuned |
-    | `target.whole(size, matrix=False)` | a side in one tile, which a GPU rounds up to a power of two |
+    | `target.split(size, want, matrix=False)` | one axis without a name, cut into tiles of at most `want` |
+    | `target.whole(size, matrix=False)` | an axis in one tile, which a GPU rounds up to a power of two |
 
-    `matrix` says that the tile goes into a matrix product. A side has a `size`, a `tile`, a `count` of tiles,
+    Each platform's row in `target.tiles` has the longest tile for each axis. A tuned tile takes its place.
+    `matrix` says that the tiles go into a matrix product. An axis has a `size`, a `tile`, a `count` of tiles,
     and `ragged`, which is true if the last tile hangs over the edge. In a kernel,
-    `side.mask(x, index, dim, fill=0)` replaces what tile number `index` holds beyond the edge.
+    `axis.mask(x, index, dim, fill=0)` replaces what tile number `index` holds beyond the edge.
 
     Examples:
         >>> from jax.experimental import pallas as pl
@@ -87,17 +75,20 @@ def tiled(launcher: Callable[..., Any]) -> Callable[..., Any]:
         ...     out_ref[...] = 2 * x_ref[...]
         >>> @zoo.tiled
         ... def double(target, x):
-        ...     side = target.split(len(x), target.pick(cpu=256, tpu=1024, gpu=128))
-        ...     spec, out = pl.BlockSpec((side.tile,), lambda i: i), jax.ShapeDtypeStruct(x.shape, x.dtype)
-        ...     return zoo.pallas_call(kernel, out, grid=side.count, in_specs=[spec], out_specs=spec)(x)
+        ...     (n,) = target.tiles({"n": len(x)}, cpu=(256,), tpu=(1024,), gpu=(128,))
+        ...     spec, out = pl.BlockSpec((n.tile,), lambda i: i), jax.ShapeDtypeStruct(x.shape, x.dtype)
+        ...     return zoo.pallas_call(kernel, out, grid=n.count, in_specs=[spec], out_specs=spec)(x)
         >>> zoo.explain(double, jnp.ones(4096), platform="gpu").launches[0].grid
         (32,)
     """
 
-    @per_target
     @functools.wraps(launcher)
-    def pinned(target: Target, *args: Any, **kwargs: Any) -> Any:
-        with target.pinned():  # so that `pallas_call` does not try each platform again
-            return launcher(target, *args, **kwargs)
+    def with_target(*args: Any, **kwargs: Any) -> Any:
+        def on(target: Target) -> Any:
+            target = dataclasses.replace(target, tuned=lookup_for(target.platform, launcher, args, kwargs))
+            with target.pinned():  # so that the launches inside do not try each platform again
+                return launcher(target, *args, **kwargs)
 
-    return pinned
+        return for_each_platform(on)()
+
+    return with_target

@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from zoo.core.compiled import is_array, is_float, over_leaves, vary_together
+from zoo.core.jit import over_leaves
+from zoo.core.operands import is_array, is_float, vary_together
 
 # The `axis_name` that the cases of a collective operator pass.
 DEVICE_AXIS = "ring"
@@ -59,9 +60,9 @@ def shaped_like(array: Any) -> Input:
 class Case:
     """One call of an operator: a name, then the call's arguments with an `Input` for each array.
 
-    A case is checked in float32, with gradients, and with tiles of at most 8 a side, unless `using`
+    A case is checked in float32, with gradients, and with tiles of at most 8 along each axis, unless `using`
     says otherwise. A case of a collective operator also has a number of `devices`. Each of its arrays
-    is then a stack, with one entry on its first side for each device.
+    is then a stack, with one entry on its first axis for each device.
 
     The recipes are `Case.normal(*shape, mean, std)`, `Case.uniform(*shape, low, high)`,
     `Case.integers(*shape, high, low)`, `Case.booleans(*shape, true)` and `Case.exactly(values)`. A real

@@ -50,8 +50,8 @@ def config(*, target: str | None = None, max_tile: int | None = None) -> context
             interpreter. `"tpu-interpret"` simulates a TPU with two cores, slowly. It raises on an access out
             of bounds, and when the two cores race for the same memory. `"gpu-interpret"` runs a GPU's Triton
             source under Triton's interpreter, slowly, with the programs shuffled. It needs the `gpu` extra.
-        max_tile: The longest side that an operator's tile may have, so that a small input crosses many
-            tile edges. A real TPU raises the cap to 128 and a GPU, real or interpreted, to 16. A side
+        max_tile: The most elements along an axis of an operator's tile, so that a small input crosses many
+            tile edges. A real TPU raises the cap to 128 and a GPU, real or interpreted, to 16. An axis
             that an algorithm needs whole, such as the width of an attention head, is never cut.
 
     Examples:

@@ -1,194 +1,118 @@
-"""The launcher: one kernel body on a TPU, a GPU or a CPU.
+"""One launch for one target: `pl.pallas_call`, with what it needs in order to take any operands."""
 
-A body is a function `body(ids, refs)`. `ids` is its position in the grid, and `refs` has one attribute
-for each operand: a ref to that operand's tile. The launcher absorbs what differs between targets.
-"""
-
-import dataclasses
-import inspect
-from collections.abc import Callable, Mapping, Sequence
-from types import SimpleNamespace
+import contextlib
+import copy
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, ShapeDtypeStruct
+from jax import ShapeDtypeStruct, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from zoo.core.call import call_on
-from zoo.core.compiled import is_float, varying_axes
+from zoo.backends import derivatives  # noqa: F401  (importing it registers its rules)
+from zoo.backends.lowering import ON_CPU, TRITON
+from zoo.backends.runner import with_position_at_hand
+from zoo.core.operands import is_array, is_float, is_shaped, varying_axes
 from zoo.core.target import Target
-
-Ids = tuple[Any, ...]
-Refs = SimpleNamespace
-
-
-@dataclasses.dataclass(frozen=True)
-class Operand:
-    """An array and its tiling, in the terms of a `pl.BlockSpec`.
-
-    Attributes:
-        array: The input, or a `jax.ShapeDtypeStruct` for an output.
-        block: The shape of a tile. `None` is a side of one element that the body does not see.
-            `pl.Element(n)` is a side whose index counts elements, so that tiles can overlap; such tiles
-            must lie inside the array.
-        index: From the grid position, followed by a ref for each scalar table, to the tile's index.
-    """
-
-    array: Any
-    block: Sequence[Any]
-    index: Callable[..., Sequence[Any]]
-
-
-Operands = Mapping[str, Operand | None]
 
 
 def launch(
-    target: Target,
-    body: Callable[[Ids, Refs], None],
-    *,
-    name: str,
-    grid: Sequence[int],
-    inputs: Operands,
-    outputs: Operands,
-    scalars: Mapping[str, Array] | None = None,
-    aliases: Mapping[str, str] | None = None,
-) -> list[Array]:
-    """Run `body` at every position of the grid, in any order, and return the outputs.
+    kernel: Callable[..., None], out_shape: Any, options: dict[str, Any], args: Sequence[Any], target: Target
+) -> Any:
+    """`pl.pallas_call(kernel, out_shape, **options)(*args)`."""
+    options, is_gpu = dict(options), target.platform == "gpu"
+    params = options.get("compiler_params")
+    if not isinstance(params, pltpu.CompilerParams) and not (is_gpu and hasattr(params, "num_warps")):
+        options["compiler_params"] = None
+    options["interpret"] = target.interpret or (TRITON if is_gpu else False)
+    if target.interpret in ON_CPU:
+        grid = _option(options, "grid", ())
+        kernel = with_position_at_hand(kernel, len(grid) if isinstance(grid, tuple | list) else 1)
 
-    Args:
-        target: From `per_target`.
-        body: Reads `refs.NAME[...]` for inputs and stores to it for outputs.
-        name: What profiles and `zoo.explain` call this kernel.
-        grid: The number of tiles along each axis.
-        inputs: By name. An optional input that is `None` is `None` in `refs` too.
-        outputs: By name. Each tile must belong to one grid position.
-        scalars: Small int32 vectors that the index maps and the body read one element at a time.
-        aliases: From an output's name to the input whose memory it takes over. Tiles that no position
-            visits keep their values. A TPU or a CPU then runs the grid in order, so that consecutive
-            positions can work on one output tile.
-    """
-    common: dict[str, Any] = {"name": name, "inputs": inputs, "outputs": outputs, "scalars": scalars or {}}
-    if aliases:
-        ins = [*common["scalars"], *(key for key, operand in inputs.items() if operand)]
-        outs = [key for key, operand in outputs.items() if operand]
-        common["input_output_aliases"] = {ins.index(old): outs.index(new) for new, old in aliases.items()}
-    sequential = len(grid) if aliases and target.platform != "gpu" else 0
-    return launch_blocks(target, body, grid=grid, sequential=sequential, **common)
+    if target.platform == "tpu":
+        if jax.config.jax_enable_x64:  # type: ignore[attr-defined]
+            options = _with_int32_indices(options)
+        # A TPU cannot load or store float16, so the kernel gets float32. One that insists on float16 keeps
+        # it, and then the TPU's compiler says why it refuses.
+        if any(is_float(x) and x.dtype == jnp.float16 for x in jax.tree.leaves((args, out_shape))):
+            with contextlib.suppress(TypeError, ValueError):
+                return _call(kernel, out_shape, options, args, float16_as=jnp.float32)
+    return _call(kernel, out_shape, options, args, float16_as=jnp.float16)
 
 
-def launch_blocks(
-    target: Target,
-    body: Callable[..., None],
-    *,
-    name: str,
-    grid: Sequence[int],
-    inputs: Operands,
-    outputs: Operands,
-    scalars: Mapping[str, Array],
-    scratch: Sequence[ShapeDtypeStruct] = (),
-    sequential: int = 0,
-    **options: Any,
-) -> list[Array]:
-    """Launch `body(ids, refs, *scratch)` with BlockSpecs. The last `sequential` grid axes run in order."""
+def _call(
+    kernel: Callable[..., None], out_shape: Any, options: dict[str, Any], args: Sequence[Any], float16_as: Any
+) -> Any:
+    scalars, varying = _option(options, "num_scalar_prefetch", 0), varying_axes(args)
 
-    def kernel(scalar_refs: Any, in_refs: Any, out_refs: Any, scratch_refs: Any) -> None:
-        refs = (
-            _named(inputs, in_refs) | _named(outputs, out_refs) | dict(zip(scalars, scalar_refs, strict=True))
-        )
-        body(_grid_position(grid), Refs(**refs), *scratch_refs)
+    def stored(x: Any, spec: Any) -> tuple[tuple[int, ...], Any]:
+        """The shape and type that the kernel sees. An empty axis grows to one block of padding."""
+        block = getattr(spec, "block_shape", None) or ()
+        tiles = [n if isinstance(n, int) else 1 for n in block] if len(block) == x.ndim else x.shape
+        shape = tuple(n or tile for n, tile in zip(x.shape, tiles, strict=True))
+        return shape, float16_as if x.dtype == jnp.float16 else x.dtype
 
-    def specs(operands: Operands) -> list[pl.BlockSpec]:
-        return [pl.BlockSpec(tuple(o.block), _as_int32(o.index)) for o in _present(operands)]
+    def as_input(x: Any, spec: Any) -> Any:
+        if not is_array(x) or jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended):
+            return x
+        shape, dtype = stored(x, spec)
+        padding = jnp.nan if is_float(x) else 0
+        x = x.astype(dtype) if shape == x.shape else jnp.full_like(x, padding, dtype, shape)
+        # Integers from a `custom_vjp` carry a tangent, which would make JAX try to differentiate the kernel.
+        return x if jnp.issubdtype(dtype, jnp.inexact) else lax.stop_gradient(x)
 
-    grid_spec = pltpu.PrefetchScalarGridSpec(
-        num_scalar_prefetch=len(scalars),
-        grid=tuple(grid),
-        in_specs=specs(inputs),
-        out_specs=specs(outputs),
-        scratch_shapes=[pltpu.VMEM(s.shape, s.dtype) for s in scratch],
-    )
-    semantics: Any = ("parallel",) * (len(grid) - sequential) + ("arbitrary",) * sequential
-    params = pltpu.CompilerParams(dimension_semantics=semantics)
-    return _run(
-        target,
-        kernel,
-        inputs,
-        outputs,
-        scalars,
-        name=name,
-        grid_spec=grid_spec,
-        compiler_params=params,
-        **options,
-    )
+    def as_output(x: Any, spec: Any) -> Any:
+        if not is_shaped(x):
+            return x
+        shape, dtype = stored(x, spec)
+        x = ShapeDtypeStruct(x.shape, x.dtype) if is_array(x) else x
+        # Under `shard_map`, an output varies along the axes where an input does, unless it says otherwise.
+        across_devices = x.manual_axis_type or jax.sharding.ManualAxisType(varying=varying)
+        return x.update(shape=shape, dtype=dtype, manual_axis_type=across_devices)
 
+    def restored(y: Any, wanted: Any) -> Any:
+        if not is_shaped(wanted):
+            return y
+        y = y if y.shape == wanted.shape else lax.slice(y, (0,) * y.ndim, wanted.shape)
+        return y.astype(jnp.float16) if wanted.dtype == jnp.float16 else y
 
-def _run(
-    target: Target,
-    kernel: Callable[..., None],
-    inputs: Operands,
-    outputs: Operands,
-    scalars: Mapping[str, Array],
-    **options: Any,
-) -> list[Array]:
-    """Store the operands as the target needs them, call the kernel, and restore the outputs."""
-    ins, outs = _present(inputs), _present(outputs)
-
-    def stored(operand: Operand) -> tuple[tuple[int, ...], Any]:
-        shape, dtype = operand.array.shape, operand.array.dtype
-        tiles = [side if isinstance(side, int) else 1 for side in operand.block]
-        shape = tuple(n or t for n, t in zip(shape, tiles, strict=True))  # an empty array must hold one tile
-        no_float16 = target.platform == "tpu" and dtype == jnp.float16  # a TPU cannot load or store it
-        return shape, jnp.float32 if no_float16 else dtype
-
-    def prepare(operand: Operand) -> Array:
-        shape, dtype = stored(operand)
-        widths = [(0, padded - n) for padded, n in zip(shape, operand.array.shape, strict=True)]
-        fill = jnp.nan if jnp.issubdtype(dtype, jnp.floating) else 0
-        array = operand.array.astype(dtype)
-        return array if shape == array.shape else jnp.pad(array, widths, constant_values=fill)
-
-    def flat_kernel(*refs: Any) -> None:
-        a, b, c = len(scalars), len(scalars) + len(ins), len(scalars) + len(ins) + len(outs)
-        kernel(refs[:a], refs[a:b], refs[b:c], refs[c:])
-
-    # The operands' names, for `zoo.source` and for error messages.
-    names = [*scalars, *(key for key, operand in [*inputs.items(), *outputs.items()] if operand)]
-    names += [f"carry{n}" for n in range(len(getattr(options.get("grid_spec"), "scratch_shapes", ())))]
-    parameters = [inspect.Parameter(f"{name}_ref", inspect.Parameter.POSITIONAL_ONLY) for name in names]
-    flat_kernel.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-
-    arrays = [table if table.size else jnp.zeros(1, table.dtype) for table in scalars.values()]
-    arrays += map(prepare, ins)
-    # Integers from a `custom_vjp` carry a tangent, which would make JAX try to differentiate the kernel.
-    arrays = [x if is_float(x) else jax.lax.stop_gradient(x) for x in arrays]
-    varying = jax.sharding.ManualAxisType(varying=varying_axes(arrays))  # for `shard_map`
-    out_shape = [ShapeDtypeStruct(*stored(o), manual_axis_type=varying) for o in outs]
-    call = call_on(target, flat_kernel, out_shape, **options)
-    if scalars and varying.varying:
+    tables = jax.tree.map(lambda x: as_input(x, pl.BlockSpec((1,) * jnp.ndim(x))), tuple(args[:scalars]))
+    inputs = _map_with_specs(as_input, tuple(args[scalars:]), _option(options, "in_specs"))
+    outputs = _map_with_specs(as_output, out_shape, _option(options, "out_specs"))
+    call = pl.pallas_call(kernel, outputs, **options)
+    if scalars and varying:
         # Pallas maps over prefetched scalars with a loop of its own, whose types `shard_map` refuses.
         call = jax.custom_batching.sequential_vmap(call)
-    results = call(*arrays)
-    return [
-        jax.lax.slice(result, (0,) * result.ndim, o.array.shape).astype(o.array.dtype)
-        for result, o in zip(results, outs, strict=True)
-    ]
+    results, structure = jax.tree.flatten(call(*tables, *inputs))
+    return structure.unflatten(map(restored, results, jax.tree.leaves(out_shape)))
 
 
-def _present(operands: Operands) -> list[Operand]:
-    return [operand for operand in operands.values() if operand is not None]
+def _option(options: dict[str, Any], name: str, default: Any = None) -> Any:
+    """An argument that may stand by itself or in a `grid_spec`."""
+    return getattr(options.get("grid_spec"), name, options.get(name, default))
 
 
-def _named(operands: Operands, refs: Sequence[Any]) -> dict[str, Any]:
-    remaining = iter(refs)
-    return {name: operand and next(remaining) for name, operand in operands.items()}
+def _map_with_specs(fn: Callable[[Any, Any], Any], operands: Any, specs: Any) -> Any:
+    """`fn(operand, spec)` for each. If the specs do not match the operands, Pallas will say so."""
+    (leaves, structure), specs = jax.tree.flatten(operands), jax.tree.leaves(specs)
+    return structure.unflatten(map(fn, leaves, specs if len(specs) == len(leaves) else [None] * len(leaves)))
 
 
-def _grid_position(grid: Sequence[int]) -> Ids:
-    return tuple(pl.program_id(axis) for axis in range(len(grid)))
+def _with_int32_indices(options: dict[str, Any]) -> dict[str, Any]:
+    """In JAX's 64-bit mode a plain 0 in an index map would be an int64, which a TPU does not have."""
 
+    def narrowed(spec: Any) -> Any:
+        def index_map(*args: Any) -> Any:
+            return jax.tree.map(lambda i: jnp.int32(i) if isinstance(i, int) else i, spec.index_map(*args))
 
-def _as_int32(index: Callable[..., Sequence[Any]]) -> Callable[..., Ids]:
-    """An index map that gives int32 even when JAX's 64-bit mode would widen a plain 0."""
-    return lambda *where: tuple(jnp.int32(i) for i in index(*where))
+        return spec.replace(index_map=index_map) if getattr(spec, "index_map", None) else spec
+
+    names = [name for name in ("in_specs", "out_specs") if _option(options, name) is not None]
+    specs = {name: jax.tree.map(narrowed, _option(options, name)) for name in names}
+    if not options.get("grid_spec"):
+        return options | specs
+    grid_spec = copy.copy(options["grid_spec"])
+    vars(grid_spec).update(specs)
+    return options | {"grid_spec": grid_spec}

@@ -3,26 +3,41 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any, TypeVar
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
 from zoo.backends import internals
 from zoo.backends.lowering import AUTO, ON_CPU, SIMULATOR, TRITON_INTERPRETER
 from zoo.core.config import override, settings
-from zoo.core.tiles import Axis
-from zoo.core.tuned import Cut, Cutter, cutter_for
+from zoo.core.tile_cache import Cut, Lookup
+from zoo.core.tiles import Axis, Parts
 
 T = TypeVar("T")
 
-PLATFORMS = ("cpu", "tpu", "gpu")
 
-# The shortest side that suits every position in a block. A TPU's vector registers are 128 lanes wide,
-# and a GPU's matrix units take tiles of 16 × 16.
-_SHORTEST_SIDE = {"tpu": 128, "gpu": 16}
+class Rules(NamedTuple):
+    """What a kind of processor asks of tiles and grids."""
+
+    register: tuple[int, int]  # the rows and columns that even the smallest tile takes up
+    shortest: int  # a length that suits every axis of a block, and so the least that `max_tile` can mean
+    largest: int  # the most elements that a tile may have in order to hold an axis whole
+    programs: int  # a grid with this many independent positions keeps all of the processor busy
+    least_work: int  # the fewest elements that are worth a program of their own
+
+
+# A CPU's `programs` is fixed, and not its number of cores, so that every machine adds up in the same order.
+RULES = {
+    "cpu": Rules(register=(1, 16), shortest=1, largest=2**18, programs=16, least_work=2**18),
+    "tpu": Rules(register=(8, 128), shortest=128, largest=2**17, programs=1, least_work=1),
+    "gpu": Rules(register=(1, 16), shortest=16, largest=2**14, programs=128, least_work=2**14),
+}
+PLATFORMS = tuple(RULES)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +46,7 @@ class Target:
 
     platform: str
     interpret: Any = False  # as `pl.pallas_call` takes it: False compiles for the platform
-    cutter: Cutter | None = dataclasses.field(default=None, compare=False, repr=False)  # tuned tiles
+    tuned: Lookup | None = dataclasses.field(default=None, compare=False, repr=False)
 
     def pick(self, *, cpu: T, tpu: T, gpu: T) -> T:
         """The value for this platform."""
@@ -46,55 +61,130 @@ class Target:
         """The cap from `zoo.config`, raised to what real hardware needs."""
         cap = settings().max_tile
         is_real = self.interpret in (False, TRITON_INTERPRETER)
-        return cap if cap is None or not is_real else max(cap, _SHORTEST_SIDE[self.platform])
+        return cap if cap is None or not is_real else max(cap, RULES[self.platform].shortest)
 
-    def split(self, size: int, want: int, *, matrix: bool = False, vectors: bool = False) -> Axis:
-        """Cut a side into tiles of at most `want` elements.
+    @property
+    def least_rows(self) -> int:
+        """The fewest rows of a matrix that a block can have, unless it has them all."""
+        return RULES[self.platform].register[0]
 
-        On a TPU, want at least 128 for a block's last side and at least 8 for the side before it.
-        `matrix` says that the tile goes into a `dot`. `vectors` says that on a CPU a whole number of vectors
-        matters more than dividing the side. If `zoo.tune` has found a better tile for this call, that takes
-        the place of `want`, so the kernel must be right for any tile.
+    def factor_type(self, dtype: Any) -> Any:
+        """The type to round a computed tile to before a matrix product, in a kernel whose inputs are `dtype`.
+
+        Matrix units are fastest in 16 bits. A CPU gains nothing, and `jax.default_matmul_precision` can
+        forbid the rounding.
         """
-        if self.cutter is None:
-            return self._split(size, want, matrix, vectors, self.max_tile)
-        default = self._split(size, want, matrix, vectors, None).tile
-        axis = self._split(size, self.cutter.next_tile(size, default) or want, matrix, vectors, self.max_tile)
-        self.cutter.made.append(Cut(int(size), int(default), int(axis.tile)))
+        is_exact = self.platform == "cpu" or jax.default_matmul_precision.value in ("highest", "float32")
+        is_widened = self.platform == "tpu" and dtype == jnp.float16  # by `zoo.pallas_call`
+        return jnp.dtype(jnp.float32 if is_exact or is_widened else dtype)
+
+    def tiles(
+        self,
+        sizes: Mapping[str, int],
+        *,
+        cpu: Sequence[int],
+        tpu: Sequence[int],
+        gpu: Sequence[int],
+        matrix: bool = False,
+        stretch: bool = False,
+        whole: Collection[str] = (),
+    ) -> list[Axis]:
+        """Cut axes into tiles, by a table with a column for each axis and a row for each platform.
+
+        A tile that `zoo.tune` has stored under an axis's name takes the place of the table's, so the kernel
+        must be right for any tile.
+
+        Args:
+            sizes: The name and the length of each axis.
+            cpu: The longest tile for each axis. On a TPU, a block's last axis needs at least 128, and the one
+                before it 8.
+            matrix: Whether the tiles go into a matrix product.
+            stretch: Where an axis is shorter than its tile, lengthen the tiles of the axes before it, so that
+                a block keeps its number of elements.
+            whole: With `stretch`, axes that are not cut at all if such a block fits on the chip.
+        """
+        wants, last = dict(zip(sizes, self.pick(cpu=cpu, tpu=tpu, gpu=gpu), strict=True)), list(sizes)[-1]
+        if not stretch:
+            return [self._cut(n, sizes[n], wants[n], matrix, vectors=matrix or n == last) for n in sizes]
+
+        rules = RULES[self.platform]
+        least = dict.fromkeys(sizes, 1) | dict(zip(reversed(wants), reversed(rules.register), strict=False))
+
+        def room(name: str, length: int) -> int:
+            """What a tile of this length takes up: a narrow one still fills a whole register."""
+            return self.whole(length).tile + -self.whole(length).tile % least[name]
+
+        smallest = math.prod(room(name, sizes[name]) if name in whole else least[name] for name in sizes)
+        fits = smallest <= rules.largest and all(sizes[name] <= (self.max_tile or math.inf) for name in whole)
+        axes = {name: Axis(sizes[name], max(sizes[name], 1)) for name in whole if fits}
+        for name in (name for name in reversed(wants) if name not in axes):
+            elements = math.prod(wants[n] for n in (name, *axes))
+            want = max(least[name], elements // math.prod(room(n, axis.tile) for n, axis in axes.items()))
+            axes[name] = self._cut(name, sizes[name], want, matrix, vectors=name == last)
+        return [axes[name] for name in sizes]
+
+    def split(self, size: int, want: int, *, matrix: bool = False) -> Axis:
+        """Cut one axis, which has no name, into tiles of at most `want` elements, or as tuned."""
+        return self._cut(None, size, want, matrix, vectors=False)
+
+    def whole(self, size: int, *, matrix: bool = False) -> Axis:
+        """An axis that one tile covers. On a GPU that tile is ragged unless the size is a power of two."""
+        tile = max(size, 1)
+        if self.platform == "gpu":
+            tile = max(pl.next_power_of_2(tile), RULES["gpu"].shortest if matrix else 1)
+        return Axis(size, tile)
+
+    def parts(self, steps: int, *, programs: int, elements: int) -> Parts:
+        """Split a reduction if its grid would otherwise leave most of the processor idle.
+
+        Args:
+            steps: The number of steps that add to each output tile.
+            programs: The number of output tiles.
+            elements: How many elements a step reads.
+        """
+        rules = RULES[self.platform]
+        useful = pl.cdiv(2 * rules.programs, programs) if 0 < programs < rules.programs else 1
+        count = max(1, min(useful, steps * elements // rules.least_work))
+        return Parts(steps, _even_tile(steps, pl.cdiv(steps, count), vectors=False) if count > 1 else steps)
+
+    def _cut(self, name: str | None, size: int, want: int, matrix: bool, *, vectors: bool) -> Axis:
+        if self.tuned is None:
+            return self._rounded(size, want, matrix, vectors, self.max_tile)
+        default = self._rounded(size, want, matrix, vectors, None).tile
+        axis = self._rounded(
+            size, self.tuned.tile(name, size, default) or want, matrix, vectors, self.max_tile
+        )
+        self.tuned.made.append(Cut(int(size), int(default), int(axis.tile), name))
         return axis
 
-    def _split(self, size: int, want: int, matrix: bool, vectors: bool, cap: int | None) -> Axis:
+    def _rounded(self, size: int, want: int, matrix: bool, vectors: bool, cap: int | None) -> Axis:
+        """The tile nearest to `want` that suits the platform."""
         want = max(1, min(want, cap or want))
         if self.platform == "gpu":
             # A ragged edge costs masks and idle lanes, so take a power of two that divides if one does.
             dividing = size & -size
-            tile = min(_power_of_two_below(want), dividing if dividing >= 32 else self.whole(size).tile)
+            tile = min(power_of_two_below(want), dividing if dividing >= 32 else self.whole(size).tile)
             return Axis(size, self.whole(tile, matrix=matrix).tile)
         if size <= want:
             return self.whole(size)
         if self.platform == "tpu":
-            return Axis(size, _power_of_two_below(want))
-        return Axis(
-            size, want if cap == want else _even_tile(size, want, 16 if vectors and want % 16 == 0 else 1)
-        )
-
-    def whole(self, size: int, *, matrix: bool = False) -> Axis:
-        """A side that one tile covers. On a GPU that tile is ragged unless the size is a power of two."""
-        tile = max(size, 1)
-        if self.platform == "gpu":
-            tile = max(pl.next_power_of_2(tile), _SHORTEST_SIDE["gpu"] if matrix else 1)
-        return Axis(size, tile)
+            return Axis(size, power_of_two_below(want))
+        return Axis(size, want if cap == want else _even_tile(size, want, vectors=vectors and want % 16 == 0))
 
 
-def _power_of_two_below(n: int) -> int:
+def power_of_two_below(n: int) -> int:
     return 1 << (n.bit_length() - 1)
 
 
-def _even_tile(size: int, want: int, multiple: int) -> int:
-    """A `multiple` near `want` that divides `size` if one does, to spare the CPU a copy of the last tile."""
-    fewest = pl.cdiv(size, want)
-    count = next((n for n in range(fewest, 2 * fewest + 1) if size % (n * multiple) == 0), fewest)
-    return pl.cdiv(size, count * multiple) * multiple
+def _even_tile(size: int, want: int, *, vectors: bool) -> int:
+    """A tile near `want` that divides `size` if one does, which spares a CPU a copy of the last tile.
+
+    With `vectors`, the tile is also a whole number of vectors, or so long that a part of one does not matter.
+    """
+    fewest, multiple = pl.cdiv(size, want), 16 if vectors else 1
+    dividing = (size // count for count in range(fewest, 2 * fewest + 1) if size % count == 0)
+    suitable = (tile for tile in dividing if not vectors or tile % 8 == 0 or tile >= 192)
+    return next(suitable, pl.cdiv(size, fewest * multiple) * multiple)
 
 
 def _real(platform: str) -> Target:
@@ -121,28 +211,16 @@ def pinned_target() -> Target | None:
     return None
 
 
-def per_target(fn: Callable[..., T]) -> Callable[..., T]:
-    """Turn `fn(target, ...)` into `fn(...)`, called with the target that it is compiled for.
+def for_each_platform(fn: Callable[[Target], T]) -> Callable[[], T]:
+    """Turn `fn(target)` into `fn()`, which gets the target that it is compiled for.
 
     While JAX traces a function it does not yet know the platform, so `fn` is traced once for each and
     the compiler keeps one.
     """
-
-    @functools.wraps(fn)
-    def dispatch(*args: Any, **kwargs: Any) -> T:
-        def on(target: Target) -> T:
-            cutter = cutter_for(target.platform, fn, args, kwargs)
-            return fn(dataclasses.replace(target, cutter=cutter), *args, **kwargs)
-
-        if target := pinned_target():
-            return on(target)
-        return lax.platform_dependent(
-            cpu=lambda: on(_real("cpu")),
-            tpu=lambda: on(_real("tpu")),
-            default=lambda: on(_real("gpu")),
-        )
-
-    return dispatch
+    if target := pinned_target():
+        return functools.partial(fn, target)
+    cpu, tpu, gpu = (functools.partial(fn, _real(platform)) for platform in PLATFORMS)
+    return functools.partial(lax.platform_dependent, cpu=cpu, tpu=tpu, default=gpu)
 
 
 def is_sure_to_run_on_cpu() -> bool:

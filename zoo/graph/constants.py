@@ -18,7 +18,7 @@ _ELEMENTS_AT_A_TIME = 2**21
 
 def sample(node: Node, index: Sequence[Any]) -> np.ndarray:
     """`value[index]` of a constant node, without the rest of it. The indices broadcast together."""
-    index = [0 if side == 1 else i for side, i in zip(node.shape, index, strict=False)]
+    index = [0 if size == 1 else i for size, i in zip(node.shape, index, strict=False)]
     params = node.params
     if node.op == "constant":
         values = np.asarray(node.value)[tuple(index)]

@@ -85,7 +85,7 @@ def _traced_under(_precision: Any, _x64: bool, example: Callable[..., Any], *ava
 
 @functools.lru_cache(256)
 def _sketch(example: Callable[..., Any]) -> Graph:
-    """The example's graph for stand-ins with as few sides as it takes."""
+    """The example's graph for stand-ins with as few axes as it takes."""
     parameters = inspect.signature(example).parameters.values()
     count = sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
     rule = f"The pattern {_name(example)} must be a function that computes one array from all its arguments"
@@ -96,7 +96,7 @@ def _sketch(example: Callable[..., Any]) -> Graph:
         except (TypeError, ValueError, IndexError) as error:
             if rank == 4:
                 raise ValueError(
-                    f"{rule}, but on float32 arrays with sides of 2 it raised: {error}"
+                    f"{rule}, but on float32 arrays with axes of length 2 it raised: {error}"
                 ) from error
     if not count or len(graph.outputs) != 1 or not all(x in graph.users for x in graph.inputs):
         used = sum(x in graph.users for x in graph.inputs)

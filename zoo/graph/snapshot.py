@@ -11,14 +11,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from zoo.core.compiled import is_array
-
-
-class _Value(NamedTuple):
-    """A leaf that is no array."""
-
-    kind: type  # because 1, 1.0 and True are equal
-    value: Any
+from zoo.core.jit import Option
+from zoo.core.operands import is_shaped
 
 
 class _Container(NamedTuple):
@@ -39,23 +33,23 @@ class Snapshot:
     """
 
     arrays: list[Any]
-    entries: tuple[_Value | _Container | None, ...] = dataclasses.field(metadata={"static": True})
+    entries: tuple[Option | _Container | None, ...] = dataclasses.field(metadata={"static": True})
 
     @staticmethod
     def of(tree: Any, known: Sequence[Any] = ()) -> tuple["Snapshot", list[Any]]:
         """The snapshot, and its objects in order. Those that are `known` come first, and get no entry."""
         objects, places = list(known), {id(x): n for n, x in enumerate(known)}
         arrays: list[Any] = []
-        entries: list[_Value | _Container | None] = []
+        entries: list[Option | _Container | None] = []
 
         def add(x: Any) -> int:
             if id(x) in places:
                 return places[id(x)]
-            if is_array(x) or isinstance(x, jax.ShapeDtypeStruct):
+            if is_shaped(x):
                 arrays.append(x)
                 entries.append(None)
             elif jax.tree_util.all_leaves([x]):
-                entries.append(_Value(type(x), x))
+                entries.append(Option(type(x), x))
             else:
                 children, structure = jax.tree.flatten(x, is_leaf=lambda y: y is not x)
                 entries.append(_Container(structure, tuple(map(add, children))))
@@ -78,7 +72,7 @@ class Snapshot:
 
     def mutable(self) -> list[type]:
         """The types of the leaves that could change without a change in what they equal."""
-        return [x.kind for x in self.entries if isinstance(x, _Value) and not _is_value(x.value)]
+        return [x.kind for x in self.entries if isinstance(x, Option) and not _is_value(x.value)]
 
     def call(self, fn: Callable[..., Any]) -> "Snapshot":
         """Call `fn` on a copy of these (args, kwargs). Gives its result, and the containers it changed."""

@@ -19,33 +19,33 @@ Values = Mapping[Node, Array]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Axis:
-    """One axis of a computation, wherever it stands in each array."""
+class Label:
+    """Names one axis of a computation wherever it stands, as a letter of an einsum does."""
 
     size: int
 
 
-Groups = Sequence[Sequence[Axis]]
+Groups = Sequence[Sequence[Label]]
 
 
 @dataclasses.dataclass(frozen=True)
 class View:
-    """A node, and which axis each of its sides is. A side of length 1 is no axis."""
+    """A node, and the label of each of its axes. An axis of length 1 has none."""
 
     node: Node
-    sides: tuple[Axis | None, ...]
+    labels: tuple[Label | None, ...]
 
     @staticmethod
     def of(node: Node) -> "View":
-        return View(node, tuple(None if size == 1 else Axis(size) for size in node.shape))
+        return View(node, tuple(None if size == 1 else Label(size) for size in node.shape))
 
     @property
     def op(self) -> str:
         return self.node.op
 
     @property
-    def axes(self) -> list[Axis]:
-        return [axis for axis in self.sides if axis]
+    def axes(self) -> list[Label]:
+        return [axis for axis in self.labels if axis]
 
     @property
     def is_move(self) -> bool:
@@ -58,7 +58,7 @@ class View:
     @property
     def bare(self) -> "View":
         """The same values before any transposes and any casts to float32 that lost nothing."""
-        view = View(self.node.plain, self.sides)
+        view = View(self.node.plain, self.labels)
         node = view.node
         is_widened = node.is_cast and node.inputs[0].dtype.itemsize == 2 and node.dtype == jnp.float32
         return view.operand().bare if is_widened or view.op == "transpose" else view
@@ -66,15 +66,17 @@ class View:
     def operand(self, n: int = 0) -> "View":
         """An input of a move or of an elementwise operation."""
         x, params = self.node.inputs[n], self.node.params
-        sides: Sequence[Axis | None] = self.sides
+        labels: Sequence[Label | None] = self.labels
         if self.op == "transpose":
-            sides = [self.sides[d] for d in np.argsort(params["permutation"])]
+            labels = [self.labels[d] for d in np.argsort(params["permutation"])]
         elif self.op == "broadcast_in_dim":
-            sides = [self.sides[d] for d in params["broadcast_dimensions"]]
+            labels = [self.labels[d] for d in params["broadcast_dimensions"]]
         elif self.op in ("reshape", "squeeze"):
             axes = iter(self.axes)
-            sides = [None if size == 1 else next(axes) for size in x.shape]
-        return View(x.plain, tuple(None if size == 1 else a for size, a in zip(x.shape, sides, strict=False)))
+            labels = [None if size == 1 else next(axes) for size in x.shape]
+        return View(
+            x.plain, tuple(None if size == 1 else a for size, a in zip(x.shape, labels, strict=False))
+        )
 
     def either_way(self) -> list[tuple["View", "View"]]:
         """The two operands of a sum or a product, in both orders."""
@@ -82,7 +84,7 @@ class View:
 
     def peeled(self, *, casts: bool = False) -> "View":
         """What is left without the moves on top, the choices that are already made, and perhaps the casts."""
-        view = View(self.node.plain, self.sides)
+        view = View(self.node.plain, self.labels)
         while True:
             if view.is_move or (casts and view.node.is_cast):
                 view = view.operand()
@@ -91,21 +93,21 @@ class View:
             else:
                 return view
 
-    def factors(self) -> tuple["View", "View", list[Axis]]:
+    def factors(self) -> tuple["View", "View", list[Label]]:
         """The two operands of a `dot_general`, and the axes that it sums over."""
         summed_dims, batch_dims = self.node.params["dimension_numbers"]
         shape = self.node.inputs[0].shape
-        summed = [None if shape[d] == 1 else Axis(shape[d]) for d in summed_dims[0]]
-        free = iter(self.sides[len(batch_dims[0]) :])  # the result is [*batch, *left's own, *right's own]
+        summed = [None if shape[d] == 1 else Label(shape[d]) for d in summed_dims[0]]
+        free = iter(self.labels[len(batch_dims[0]) :])  # the result is [*batch, *left's own, *right's own]
         views = []
         for x, batch, over in zip(self.node.inputs, batch_dims, summed_dims, strict=True):
-            shared = dict(zip(batch, self.sides, strict=False)) | dict(zip(over, summed, strict=True))
+            shared = dict(zip(batch, self.labels, strict=False)) | dict(zip(over, summed, strict=True))
             views.append(
                 View(x, tuple(shared[d] if d in shared else next(free) for d in range(len(x.shape))))
             )
         return views[0], views[1], [axis for axis in summed if axis]
 
-    def reduction(self, op: str, whole: "View") -> tuple["View", list[Axis]] | None:
+    def reduction(self, op: str, whole: "View") -> tuple["View", list[Label]] | None:
         """If this is `op` along the axes of `whole` that it lacks: the array that it reduces, and those."""
         view = self.peeled(casts=True)
         if view.op != op:
@@ -114,14 +116,14 @@ class View:
         axes = [axis for axis in whole.axes if axis not in view.axes]
         if [x.shape[d] for d in sorted(dims) if x.shape[d] != 1] != [axis.size for axis in axes]:
             return None
-        kept, reduced = iter(view.sides), iter(axes)
-        sides = (
+        kept, reduced = iter(view.labels), iter(axes)
+        labels = (
             next(kept) if d not in dims else None if n == 1 else next(reduced) for d, n in enumerate(x.shape)
         )
-        return View(x, tuple(sides)).bare, axes
+        return View(x, tuple(labels)).bare, axes
 
     def arranged(self, values: Values, groups: Groups) -> Array:
-        """Its value with one side for each group of axes, of length 1 if it has none of them."""
+        """Its value with one axis for each group of labels, of length 1 if it has none of them."""
         order = [axis for group in groups for axis in group]
         x = jnp.reshape(values[self.node], [axis.size for axis in self.axes])
         x = x.transpose([self.axes.index(axis) for axis in order if axis in self.axes])
@@ -131,7 +133,7 @@ class View:
         return x.reshape([math.prod(group) for group in sizes])
 
     def restored(self, x: Array, groups: Groups) -> Array:
-        """An array with one side for each group of axes, laid out as this node is."""
+        """An array with one axis for each group of labels, laid out as this node is."""
         order = [axis for group in groups for axis in group]
         x = x.reshape([axis.size for axis in order]).transpose([order.index(axis) for axis in self.axes])
         return x.reshape(self.node.shape)

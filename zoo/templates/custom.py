@@ -11,13 +11,13 @@ from jax import Array, ShapeDtypeStruct
 
 from zoo.backends.kernel import equations
 from zoo.core import arguments
-from zoo.core.compiled import compiled, is_float, vary_together
+from zoo.core.jit import jitted
+from zoo.core.operands import is_float, like, reduced_shape, vary_together
 from zoo.core.tiles import widen
 from zoo.templates.elementwise import apply_elementwise, elementwise_gradients
 from zoo.templates.gemm import multiply_tiles, product_gradients
 from zoo.templates.reduce import SUM, Reduction, sum_like
 from zoo.templates.rows import Row, map_rows
-from zoo.templates.sheet import like, reduced_shape
 
 _MIXES_POSITIONS = re.compile(
     "reduce_(?!precision).*|cum.*|arg.*|.*slice|concatenate|dot_general|gather|iota|pad|rev|sort|split|top_k"
@@ -57,12 +57,12 @@ def rowwise(fn: Callable[..., Array]) -> Callable[..., Array]:
 
     Args:
         fn: Gets `row`, then a float32 tile of each array. It is elementwise except for `row.sum(x)`,
-            `row.mean(x)`, `row.max(x)` and `row.min(x)`, which reduce along the last side, leave out
+            `row.mean(x)`, `row.max(x)` and `row.min(x)`, which reduce along the last axis, leave out
             padding, and work for rows longer than a tile. `row.size` is the length of a row.
 
     Returns:
         A function of arrays that broadcast together. Its result has the first array's type, and their
-        common shape, or 1 as its last side if `fn` gives one value for each row.
+        common shape, or 1 as its last axis if `fn` gives one value for each row.
 
     Examples:
         >>> @zoo.rowwise
@@ -182,7 +182,7 @@ def gemm(epilogue: Callable[..., Array]) -> Callable[..., Array]:
             raise ValueError(
                 f"{name} needs a [..., m, k] and b [..., k, n], but got shapes {a.shape} and {b.shape}."
             )
-        stack = arguments.broadcast(a=a.shape[:-2], b=b.shape[:-2], what="The leading sides of")
+        stack = arguments.broadcast(a=a.shape[:-2], b=b.shape[:-2], what="The leading axes of")
         for n, extra in enumerate(extras):
             arguments.array(f"extra {n}", extra)
             arguments.broadcasts_to(f"extra {n}", extra.shape, (*stack, a.shape[-2], b.shape[-1]))
@@ -199,7 +199,7 @@ def _name(fn: Callable[..., Any]) -> str:
 def _named_like(fn: Callable[..., Any], operator: Callable[..., Any]) -> Callable[..., Any]:
     operator.__name__ = operator.__qualname__ = _name(fn)
     operator.__doc__, operator.__module__ = fn.__doc__, getattr(fn, "__module__", None) or __name__
-    return compiled(operator)
+    return jitted(operator)
 
 
 def _check_arrays(arrays: Sequence[Array]) -> tuple[int, ...]:

@@ -7,16 +7,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
+from jax.experimental.pallas import tpu as pltpu
 
-from zoo.core.compiled import is_float, vary_together
-from zoo.core.launch import Ids, Refs, launch
-from zoo.core.target import Target, per_target
-from zoo.core.tiles import widen
+from zoo.core.call import pallas_call, tiled
+from zoo.core.operands import is_float, like, vary_together
+from zoo.core.target import Target
+from zoo.core.tiles import store, widen
+from zoo.templates.broadcasting import Layout, broadcast_spec, load_all
 from zoo.templates.reduce import sum_like
-from zoo.templates.sheet import Layout, Sheet, like, load_inputs, restore, store_outputs
 
 
-@per_target
+@tiled
 def map_tiles(
     target: Target, fn: Callable[..., Any], *arrays: Array, outputs: Sequence[ShapeDtypeStruct], name: str
 ) -> list[Array]:
@@ -25,16 +26,30 @@ def map_tiles(
     `fn` gets each tile in 32 bits, and gives a tile for each output. Padding needs no mask here: whatever
     is computed from it lands beyond the edge.
     """
-    sheet = Sheet.tiled(target, Layout.of([*arrays, *outputs]))
-
-    def body(ids: Ids, refs: Refs) -> None:
-        store_outputs(refs, jax.tree.leaves(fn(*load_inputs(refs, arrays))))
-
-    inputs = sheet.operands("in", arrays)
-    results = launch(
-        target, body, name=name, grid=sheet.grid, inputs=inputs, outputs=sheet.operands("out", outputs)
+    layout = Layout.of([*arrays, *outputs])
+    *stack, height, width = layout.sizes
+    # Tiles are as wide as can be, because a row is contiguous in memory. Their size is a share of a CPU's
+    # second-level cache, of a TPU's vector memory, or of a GPU's registers.
+    rows, columns = target.tiles(
+        {"rows": height, "columns": width}, cpu=(1, 2**15), tpu=(8, 2**14), gpu=(1, 2**12), stretch=True
     )
-    return restore(results, outputs)
+    block = (*[None] * len(stack), rows.tile, columns.tile)
+
+    def elementwise_kernel(in_refs: list[Any], *out_refs: Any) -> None:
+        for out_ref, tile in zip(out_refs, jax.tree.leaves(fn(*load_all(in_refs, arrays))), strict=True):
+            store(out_ref, tile)
+
+    inputs, out_shape = [layout.merge(x) for x in arrays], [layout.merge(y) for y in outputs]
+    results = pallas_call(
+        elementwise_kernel,
+        out_shape,
+        name=name,
+        grid=(*(max(size, 1) for size in stack), rows.count, columns.count),
+        in_specs=[[broadcast_spec(x, block, lambda *ids: ids) for x in inputs]],
+        out_specs=[broadcast_spec(y, block, lambda *ids: ids) for y in out_shape],
+        compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel",) * len(block)),
+    )(inputs)
+    return [y.reshape(output.shape) for y, output in zip(results, outputs, strict=True)]
 
 
 def apply_elementwise(

@@ -5,19 +5,25 @@ along k, of an [m, k] tile of `a` times a [k, n] tile of `b`. The *epilogue* is 
 finished tile while it is still on the chip, such as adding a bias.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array, ShapeDtypeStruct
+from jax import Array, ShapeDtypeStruct, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
 
-from zoo.core.launch import Ids, Operand, Refs
-from zoo.core.target import Target, per_target
-from zoo.core.tiles import Axis, dot, load, store
-from zoo.templates.fold import fold
+from zoo.core.call import pallas_call, tiled
+from zoo.core.operands import like
+from zoo.core.target import Target
+from zoo.core.tiles import Axis, Parts, dot, load, store
+from zoo.templates.broadcasting import broadcast_spec, for_each_matrix
+from zoo.templates.elementwise import map_tiles
+from zoo.templates.reduce import sum_over
 
 
-@per_target
+@tiled
 def multiply_tiles(
     target: Target,
     a: Array,
@@ -26,86 +32,132 @@ def multiply_tiles(
     name: str,
     transpose_a: bool = False,
     transpose_b: bool = False,
-    epilogue: Callable[..., Array] = lambda product: product,
-    batch: Sequence[int] | None = None,
+    epilogue: Callable[..., Array] | None = None,
     dtype: Any = None,
 ) -> Array:
     """`epilogue(a @ b, *extras)` for stacks of matrices, with no gradient.
 
     Args:
         a: [..., m, k], or [..., k, m] with `transpose_a`.
-        b: [..., k, n], or [..., n, k] with `transpose_b`. The leading sides of `a` and `b` broadcast.
+        b: [..., k, n], or [..., n, k] with `transpose_b`. The leading axes of `a` and `b` broadcast.
         extras: Arrays that broadcast to the result. The epilogue gets their tiles in 32 bits.
-        batch: The result's leading sides. Where one is 1 or absent and the inputs' is not, the products
-            along it are summed, as the gradient of a broadcast operand needs.
         dtype: The result's type, by default that of `a`.
     """
-    stack = jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    stack, dtype = jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2]), dtype or a.dtype
+    a, b, *others = (lax.broadcast_to_rank(jnp.asarray(x), len(stack) + 2) for x in (a, b, *extras))
     rows, depth = reversed(a.shape[-2:]) if transpose_a else a.shape[-2:]
-    shape = (*(stack if batch is None else batch), rows, b.shape[-2 if transpose_b else -1])
-    output = ShapeDtypeStruct(shape, dtype or a.dtype)
-    if 0 in stack:
-        return jnp.zeros(output.shape, output.dtype)
-    m, n, k = _tiles(target, rows, shape[-1], depth, jnp.result_type(a, b))
+    columns, itemsize = b.shape[-2 if transpose_b else -1], jnp.result_type(a, b).itemsize
 
-    # The grid is (*stack, m, n, k), and each operand follows two of its last three axes.
-    M, N, K = range(-3, 0)
-
-    def operand(array: Any, *follows: int) -> Operand:
-        sides = (1,) * (len(stack) + 2 - len(array.shape)) + array.shape
-        is_output = isinstance(array, ShapeDtypeStruct)
-        stacked = ShapeDtypeStruct(sides, array.dtype) if is_output else array.reshape(sides)
-        axes = [(m, n, k)[axis] for axis in follows]
-        tile = [axis.tile_for(side) for side, axis in zip(sides[-2:], axes, strict=True)]
-
-        def index(*ids: Any) -> list[Any]:
-            moving = (*ids[:-3], *(ids[axis] for axis in follows))
-            return [0 if side == 1 else i for side, i in zip(sides, moving, strict=True)]
-
-        return Operand(stacked, [None] * len(stack) + tile, index)
-
-    def step(ids: Ids, refs: Refs, total: Array) -> Array:
-        # Padding along k would be summed into real results. Padding along m and n lands beyond the edge.
-        a_tile = k.mask(refs.a[...], ids[K], 0 if transpose_a else 1)
-        b_tile = k.mask(refs.b[...], ids[K], 1 if transpose_b else 0)
-        return total + dot(a_tile, b_tile, transpose_a=transpose_a, transpose_b=transpose_b)
-
-    def finish(ids: Ids, refs: Refs, total: Array) -> None:
-        store(refs.out, epilogue(total, *(load(getattr(refs, f"extra{i}")) for i in range(len(extras)))))
-
-    out = operand(output, M, N)
-    summed = [axis for axis, size in enumerate(stack) if out.array.shape[axis] != size]
-    (result,) = fold(
-        target,
-        lambda: jnp.zeros((m.tile, n.tile), jnp.float32),
-        step,
-        finish,
-        name=name,
-        grid=(*stack, m.count, n.count, k.count),
-        over=(*summed, K),
-        inputs={
-            "a": operand(a, K, M) if transpose_a else operand(a, M, K),
-            "b": operand(b, N, K) if transpose_b else operand(b, K, N),
-            **{f"extra{i}": operand(extra, M, N) for i, extra in enumerate(extras)},
-        },
-        outputs={"out": out},
+    # Large tiles use each loaded element more often. But a few rows reuse nothing, and do better to read long
+    # runs of `b`. And a GPU's largest tiles pay only if there are enough of them to keep all of it busy.
+    is_large = itemsize == 2 and rows * columns >= 2**22
+    m, n, k = target.tiles(
+        {"m": rows, "n": columns, "k": depth},
+        cpu=(512, 256, 2048) if rows > 8 else (8, 128, 4096),
+        tpu=(512, 512, 512),
+        gpu=(128, 256, 64) if is_large else (64, 128, 128 // itemsize),
+        matrix=True,
     )
-    return result.reshape(shape)
+    a_block = (k.tile, m.tile) if transpose_a else (m.tile, k.tile)
+    b_block = (n.tile, k.tile) if transpose_b else (k.tile, n.tile)
+    a_spec = pl.BlockSpec(a_block, lambda i, j, s: (s, i) if transpose_a else (i, s))
+    b_spec = pl.BlockSpec(b_block, lambda i, j, s: (j, s) if transpose_b else (s, j))
+
+    def product(a_ref: Any, b_ref: Any, s: Array) -> Array:
+        # Padding along k would be summed into real results. Padding along m and n lands beyond the edge.
+        a_tile = k.mask(a_ref[...], s, 0 if transpose_a else 1)
+        b_tile = k.mask(b_ref[...], s, 1 if transpose_b else 0)
+        return dot(a_tile, b_tile, transpose_a=transpose_a, transpose_b=transpose_b)
+
+    tile_count, loaded = math.prod(stack) * m.count * n.count, (m.tile + n.tile) * k.tile
+    if (parts := target.parts(k.count, programs=tile_count, elements=loaded)).count > 1:
+        partial = for_each_matrix(_split_k(product, [a_spec, b_spec], m, n, parts, name), a, b)
+        return _add_up(partial, extras, epilogue, dtype, name)
+
+    def matmul_kernel(a_ref: Any, b_ref: Any, extra_refs: list[Any], out_ref: Any, total_ref: Any) -> None:
+        s = pl.program_id(2)
+
+        @pl.when(s == 0)
+        def _() -> None:
+            total_ref[...] = jnp.zeros_like(total_ref)
+
+        total_ref[...] += product(a_ref, b_ref, s)
+
+        @pl.when(s == k.count - 1)
+        def _() -> None:
+            store(out_ref, epilogue(total_ref[...], *map(load, extra_refs)) if epilogue else total_ref[...])
+
+    launch = pallas_call(
+        matmul_kernel,
+        ShapeDtypeStruct((rows, columns), dtype),
+        name=name,
+        grid=(m.count, n.count, k.count),
+        in_specs=[
+            a_spec,
+            b_spec,
+            [broadcast_spec(x, (m.tile, n.tile), lambda i, j, s: (i, j)) for x in others],
+        ],
+        out_specs=pl.BlockSpec((m.tile, n.tile), lambda i, j, s: (i, j)),
+        scratch_shapes=[pltpu.VMEM((m.tile, n.tile), jnp.float32)],
+        compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel", "parallel", "arbitrary")),
+    )
+    return for_each_matrix(launch, a, b, others)
+
+
+def _split_k(
+    product: Callable[..., Array], specs: list[Any], m: Axis, n: Axis, parts: Parts, name: str
+) -> Callable[..., Array]:
+    """For a small result with a long k, which has too few tiles to keep the processor busy.
+
+    Each part of k gets a position on one more axis of the grid, and sums into a matrix of its own.
+    """
+
+    def split_k_kernel(a_ref: Any, b_ref: Any, partial_ref: Any) -> None:
+        part, step = pl.program_id(0), pl.program_id(3)
+
+        @pl.when(step == 0)
+        def _() -> None:
+            partial_ref[...] = jnp.zeros_like(partial_ref)
+
+        @pl.when(parts.has(part, step))
+        def _() -> None:
+            partial_ref[...] += product(a_ref, b_ref, parts.index(part, step))
+
+    def by_part(spec: Any) -> pl.BlockSpec:
+        return spec.replace(index_map=lambda part, i, j, step: spec.index_map(i, j, parts.index(part, step)))
+
+    return pallas_call(
+        split_k_kernel,
+        ShapeDtypeStruct((parts.count, m.size, n.size), jnp.float32),
+        name=name,
+        grid=(parts.count, m.count, n.count, parts.steps),
+        in_specs=[by_part(spec) for spec in specs],
+        out_specs=pl.BlockSpec((None, m.tile, n.tile), lambda part, i, j, step: (part, i, j)),
+        compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel",) * 3 + ("arbitrary",)),
+    )
+
+
+def _add_up(partial: Array, extras: Sequence[Array], epilogue: Any, dtype: Any, name: str) -> Array:
+    """From the partial products of `_split_k`, [..., parts, m, n], to the result."""
+    total = sum_over(partial, [-3], dtype=jnp.float32 if epilogue else dtype, name=f"{name}_parts").squeeze(
+        -3
+    )
+    if not epilogue:
+        return total
+    return map_tiles(epilogue, total, *extras, outputs=[like(total, dtype)], name=f"{name}_epilogue")[0]
 
 
 def product_gradients(a: Array, b: Array, dc: Array, *, name: str) -> tuple[Array, Array]:
-    """The gradients of `a @ b`. An operand that was broadcast gets its sum in the same kernel."""
-    da = multiply_tiles(dc, b, transpose_b=True, batch=a.shape[:-2], dtype=a.dtype, name=f"{name}_left")
-    db = multiply_tiles(a, dc, transpose_a=True, batch=b.shape[:-2], dtype=b.dtype, name=f"{name}_right")
-    return da, db
+    """The gradients of `a @ b`: dA = dC Bᵀ and dB = Aᵀ dC."""
 
+    def factors(operand: Array, k_axis: int, *arrays: Array) -> list[Array]:
+        """A broadcast operand's gradient is also summed over the stack, so those axes become a part of k."""
+        own = lax.broadcast_to_rank(operand, dc.ndim).shape
+        summed = [axis for axis in range(dc.ndim - 2) if own[axis] != dc.shape[axis]]
+        first, stop = dc.ndim + k_axis - len(summed), dc.ndim + k_axis
+        moved = [jnp.moveaxis(lax.broadcast_to_rank(x, dc.ndim), summed, range(first, stop)) for x in arrays]
+        return [lax.collapse(x, first, stop + 1) for x in moved]
 
-def _tiles(target: Target, rows: int, cols: int, depth: int, dtype: Any) -> tuple[Axis, Axis, Axis]:
-    """Large tiles reuse each loaded element more often. The chip's memory sets the limit."""
-    on_cpu = (512, 256, 2048) if rows > 8 else (8, 128, 4096)  # a few rows reuse nothing, so read long runs
-    # The largest tiles are the fastest on a GPU, if there are enough of them to keep all of it busy.
-    on_gpu = (128, 256) if dtype.itemsize == 2 and rows * cols >= 2**22 else (64, 128)
-    k_on_gpu = 128 // dtype.itemsize
-    want_m, want_n, want_k = target.pick(cpu=on_cpu, tpu=(512, 512, 512), gpu=(*on_gpu, k_on_gpu))
-    m, n = target.split(rows, want_m, matrix=True), target.split(cols, want_n, matrix=True, vectors=True)
-    return m, n, target.split(depth, want_k, matrix=True)
+    da = multiply_tiles(*factors(a, -1, dc, b), transpose_b=True, dtype=a.dtype, name=f"{name}_left")
+    db = multiply_tiles(*factors(b, -2, a, dc), transpose_a=True, dtype=b.dtype, name=f"{name}_right")
+    return da.reshape(a.shape), db.reshape(b.shape)

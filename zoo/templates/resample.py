@@ -1,10 +1,10 @@
-"""The resampling template: each output along one side is made from a short run of neighbouring inputs.
+"""The resampling template: each output along one axis is made from a short run of neighbouring inputs.
 
     y[j] = Σ weight[j, k] x[start[j] + k],  for k < count[j]
 
 The inputs that an output reads are its *taps*. They depend only on the sizes, so NumPy lists them before
-the kernel is built, and an index map follows the list. A grid step combines whole slices across that side,
-one tap at a time. An image is resampled one side after the other, and the gradient is the same kernel with
+the kernel is built, and an index map follows the list. A grid step combines whole slices across that axis,
+one tap at a time. An image is resampled one axis after the other, and the gradient is the same kernel with
 the list turned around.
 
 A matrix of weights would do the same in one product, but it would have input × output entries, nearly all
@@ -20,19 +20,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
 
-from zoo.core.launch import Ids, Operand, Refs
-from zoo.core.target import Target, per_target
+from zoo.core.call import pallas_call, tiled
+from zoo.core.target import Target
 from zoo.core.tiles import load, store
-from zoo.templates.fold import fold
 
-# A TPU keeps scalar tables in a memory of 1 MB, so a longer side takes several launches there.
-_OUTPUTS_PER_TPU_LAUNCH = 2**15
+# A TPU keeps scalar tables in a memory of 1 MB, so a longer axis takes several launches.
+_OUTPUTS_PER_LAUNCH = 2**15
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Taps:
-    """For each output along a side, the run of inputs that it reads. The runs never move backwards.
+    """For each output along an axis, the run of inputs that it reads. The runs never move backwards.
 
     Attributes:
         size: The number of inputs.
@@ -76,15 +77,15 @@ class Taps:
 
 
 class Tap(NamedTuple):
-    """One step of `fold_taps`: the positions of the output and of the input, and the weight between them."""
+    """One step of `reduce_taps`: the positions of the output and the input, and the weight between them."""
 
     output: Array
     input: Array
     weight: Array
 
 
-@per_target
-def fold_taps(
+@tiled
+def reduce_taps(
     target: Target,
     step: Callable[..., Sequence[Array]],
     *arrays: Array,
@@ -104,86 +105,98 @@ def fold_taps(
         shape = (*before, taps.outputs, *after)
         return [jnp.full(shape, value, dtype) for value, dtype in zip(init, dtypes, strict=True)]
 
-    # A slice is a sheet of rows and columns. The resampled side stays between the two if that leaves the rows
-    # long enough to read quickly, and else moves to the front. A TPU can index it only there.
-    stays = target.platform != "tpu" and math.prod(after) >= 32
+    # The axes before the resampled one become a tile's rows, and those after it its columns. If that would
+    # make the rows too short to read quickly, or if a block cannot have just one position along its second
+    # last axis, as on a TPU, the resampled axis moves to the front instead.
+    stays = target.least_rows == 1 and math.prod(after) >= 32
     others, cut = (*before, *after), axis
     while not stays and cut > 0 and math.prod(others[cut:]) < 128:
         cut -= 1
-    budget = target.pick(cpu=2**15, tpu=2**16, gpu=2**11)
-    cols = target.split(math.prod(others[cut:]), budget // target.pick(cpu=1, tpu=8, gpu=1))
-    rows = target.split(math.prod(others[:cut]), budget // max(cols.tile, target.pick(cpu=1, tpu=128, gpu=1)))
+    rows, columns = target.tiles(
+        {"rows": math.prod(others[:cut]), "columns": math.prod(others[cut:])},
+        cpu=(1, 2**15),
+        tpu=(8, 2**13),
+        gpu=(1, 2**11),
+        stretch=True,
+    )
 
-    def sides(along: Any, row: Any, col: Any) -> tuple[Any, ...]:
-        return (row, along, col) if stays else (along, row, col)
+    def ordered(along: Any, row: Any, column: Any) -> tuple[Any, ...]:
+        return (row, along, column) if stays else (along, row, column)
 
-    block = sides(None, rows.tile, cols.tile)
-    sheets = [
-        (x if stays else jnp.moveaxis(x, axis, 0)).reshape(sides(taps.size, rows.size, cols.size))
-        for x in arrays
-    ]
+    block, shape = ordered(None, rows.tile, columns.tile), ordered(taps.size, rows.size, columns.size)
+    inputs = [(x if stays else jnp.moveaxis(x, axis, 0)).reshape(shape) for x in arrays]
 
-    def launch_outputs(part: slice) -> list[Array]:
-        weight = taps.weight[part, :, None, None].astype(np.float32)
-
-        def take_tap(ids: Ids, refs: Refs, totals: list[Array]) -> list[Array]:
-            *_, j, k = ids
-            tap = Tap(part.start + j, refs.start[j] + k, refs.weight[...])
-            return list(step(tap, totals, *(load(getattr(refs, f"in{n}")) for n in range(len(arrays)))))
-
-        def finish(ids: Ids, refs: Refs, totals: list[Array]) -> None:
-            for n, total in enumerate(totals):
-                store(getattr(refs, f"out{n}"), total)
-
-        inputs = {
-            f"in{n}": Operand(x, block, lambda r, c, j, k, start, _: sides(start[j] + k, r, c))
-            for n, x in enumerate(sheets)
-        }
-        inputs["weight"] = Operand(
-            jnp.asarray(weight), (None, None, 1, 1), lambda r, c, j, k, *_: (j, k, 0, 0)
+    def launch(first: int) -> list[Array]:
+        """The outputs from `first` on. The grid is (row tile, column tile, output, tap)."""
+        start, count, weight = (
+            x[first : first + _OUTPUTS_PER_LAUNCH] for x in (taps.start, taps.count, taps.weight)
         )
-        shape = sides(len(weight), rows.size, cols.size)
-        return fold(
-            target,
-            lambda: [jnp.full((rows.tile, cols.tile), value) for value in init],
-            take_tap,
-            finish,
+
+        def taps_kernel(start_ref: Any, count_ref: Any, weight_ref: Any, in_refs: Any, *refs: Any) -> None:
+            j, k = pl.program_id(2), pl.program_id(3)
+            out_refs, total_refs = refs[: len(dtypes)], refs[len(dtypes) :]
+
+            @pl.when(k == 0)
+            def _() -> None:
+                for total_ref, value in zip(total_refs, init, strict=True):
+                    total_ref[...] = jnp.full_like(total_ref, value)
+
+            @pl.when(k < count_ref[j])
+            def _() -> None:
+                tap = Tap(first + j, start_ref[j] + k, weight_ref[...])
+                totals = step(tap, [ref[...] for ref in total_refs], *map(load, in_refs))
+                for total_ref, total in zip(total_refs, totals, strict=True):
+                    total_ref[...] = total
+
+            @pl.when(k == weight.shape[1] - 1)
+            def _() -> None:
+                for out_ref, total_ref in zip(out_refs, total_refs, strict=True):
+                    store(out_ref, total_ref[...])
+
+        def tap_index(r: Any, c: Any, j: Any, k: Any, start_ref: Any, count_ref: Any) -> tuple[Any, ...]:
+            # A step with no tap names the same tile as the one before, and so fetches nothing.
+            return ordered(start_ref[j] + jnp.maximum(jnp.minimum(k, count_ref[j] - 1), 0), r, c)
+
+        return pallas_call(
+            taps_kernel,
+            [ShapeDtypeStruct(ordered(len(start), rows.size, columns.size), dtype) for dtype in dtypes],
             name=name,
-            grid=(rows.count, cols.count, *weight.shape[:2]),
-            over=[3],
-            span=lambda r, c, j, k, start, count: (0, count[j]),
-            scalars={"start": jnp.int32(taps.start[part]), "count": jnp.int32(taps.count[part])},
-            inputs=inputs,
-            outputs={
-                f"out{n}": Operand(ShapeDtypeStruct(shape, dtype), block, lambda r, c, j, *_: sides(j, r, c))
-                for n, dtype in enumerate(dtypes)
-            },
-        )
+            grid_spec=pltpu.PrefetchScalarGridSpec(
+                num_scalar_prefetch=2,
+                grid=(rows.count, columns.count, *weight.shape),
+                in_specs=[
+                    pl.BlockSpec((None, None, 1, 1), lambda r, c, j, k, *_: (j, k, 0, 0)),
+                    [pl.BlockSpec(block, tap_index)] * len(inputs),
+                ],
+                out_specs=[pl.BlockSpec(block, lambda r, c, j, *_: ordered(j, r, c))] * len(dtypes),
+                scratch_shapes=[pltpu.VMEM((rows.tile, columns.tile), value.dtype) for value in init],
+            ),
+            compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel",) * 3 + ("arbitrary",)),
+        )(jnp.int32(start), jnp.int32(count), jnp.float32(weight[..., None, None]), inputs)
 
-    def restore(parts: Sequence[Array]) -> Array:
+    def restore(pieces: Sequence[Array]) -> Array:
         if stays:
-            return jnp.concatenate(parts, axis=1).reshape(*before, taps.outputs, *after)
-        return jnp.moveaxis(jnp.concatenate(parts).reshape(taps.outputs, *others), 0, axis)
+            return jnp.concatenate(pieces, axis=1).reshape(*before, taps.outputs, *after)
+        return jnp.moveaxis(jnp.concatenate(pieces).reshape(taps.outputs, *others), 0, axis)
 
-    most = _OUTPUTS_PER_TPU_LAUNCH if target.platform == "tpu" else taps.outputs
-    launches = [launch_outputs(slice(j, j + most)) for j in range(0, taps.outputs, most)]
-    return [restore(parts) for parts in zip(*launches, strict=True)]
+    launches = map(launch, range(0, taps.outputs, _OUTPUTS_PER_LAUNCH))
+    return [restore(pieces) for pieces in zip(*launches, strict=True)]
 
 
-def shrinking_first(sides: Mapping[int, Taps]) -> list[tuple[int, Taps]]:
+def shrinking_first(by_axis: Mapping[int, Taps]) -> list[tuple[int, Taps]]:
     """An order for the passes in which no array in between is larger than both the input and the output.
 
-    Among equals, the last side, which costs a transposition, gets the smaller array.
+    Among equals, the last axis, which costs a transposition, gets the smaller array.
     """
 
     def rank(axis: int) -> tuple[float, int]:
-        growth = sides[axis].outputs / max(sides[axis].size, 1)
+        growth = by_axis[axis].outputs / max(by_axis[axis].size, 1)
         return growth, -axis if growth > 1 else axis
 
-    return [(axis, sides[axis]) for axis in sorted(sides, key=rank)]
+    return [(axis, by_axis[axis]) for axis in sorted(by_axis, key=rank)]
 
 
-def resample(x: Array, sides: Mapping[int, Taps], *, name: str) -> Array:
+def resample(x: Array, by_axis: Mapping[int, Taps], *, name: str) -> Array:
     """Weighted sums of taps along each of the given axes, with a backward kernel too."""
 
     def add_tap(tap: Tap, totals: list[Array], x: Array) -> list[Array]:
@@ -191,15 +204,15 @@ def resample(x: Array, sides: Mapping[int, Taps], *, name: str) -> Array:
 
     def forward(x: Array) -> Array:
         y = x
-        for n, (axis, taps) in enumerate(shrinking_first(sides), start=1):
-            dtype = x.dtype if n == len(sides) else jnp.float32  # round only once
-            (y,) = fold_taps(
+        for n, (axis, taps) in enumerate(shrinking_first(by_axis), start=1):
+            dtype = x.dtype if n == len(by_axis) else jnp.float32  # round only once
+            (y,) = reduce_taps(
                 add_tap, y, taps=taps, axis=axis, init=[np.float32(0)], dtypes=[dtype], name=name
             )
         return y
 
     def backward(_: None, dy: Array) -> tuple[Array]:
-        turned = {axis: taps.transposed() for axis, taps in sides.items()}
+        turned = {axis: taps.transposed() for axis, taps in by_axis.items()}
         return (resample(dy, turned, name=f"{name}_backward"),)
 
     differentiable = jax.custom_vjp(forward)
@@ -207,9 +220,9 @@ def resample(x: Array, sides: Mapping[int, Taps], *, name: str) -> Array:
     return differentiable(x)
 
 
-def resample_reference(x: Array, sides: Mapping[int, Taps]) -> Array:
+def resample_reference(x: Array, by_axis: Mapping[int, Taps]) -> Array:
     """`resample` in plain `jax.numpy`."""
-    for axis, taps in sides.items():
+    for axis, taps in by_axis.items():
         index, used = taps.table()
         terms = jnp.moveaxis(x, axis, -1)[..., index] * taps.weight.astype(x.dtype)
         x = jnp.moveaxis(jnp.where(used, terms, 0).sum(axis=-1), -1, axis)

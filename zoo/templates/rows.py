@@ -1,30 +1,31 @@
-"""The row template: elementwise arithmetic with reductions in between, as in softmax and the norms.
+"""The row template: elementwise arithmetic with reductions in between, as in the norms.
 
 A body is written as if a whole row were in its tile:
 
-    def softmax(row, x):
-        e = jnp.exp(x - row.max(x))
-        return e / row.sum(e)
+    def rms_norm(row, x):
+        return x * lax.rsqrt(row.mean(x * x))
 
-If rows do fit, that is one kernel, which reads the input once. If they do not, the same body is run once
-for each reduction and once more for the result. Each of those passes knows the reductions before it, and
-stops at the first one that it does not know.
+If rows do fit, that is one kernel, which reads the input once. If they do not, each reduction is a launch of
+the reduction template, and the result is one of the elementwise template. All of those run the same body: it
+is handed the reductions that are already known, and the first one that is not is what that launch computes.
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
+from jax.experimental.pallas import tpu as pltpu
 
-from zoo.core.launch import Ids, Refs, launch
-from zoo.core.target import Target, per_target
-from zoo.core.tiles import widen
+from zoo.core.call import pallas_call, tiled
+from zoo.core.target import Target
+from zoo.core.tiles import store, widen
+from zoo.templates.broadcasting import Layout, broadcast_spec, load_all
 from zoo.templates.elementwise import map_tiles
 from zoo.templates.reduce import MAX, MIN, SUM, Reduction, reduce_tiles
-from zoo.templates.sheet import Layout, Sheet, load_inputs, restore, store_outputs
 
 
 class Row:
@@ -51,7 +52,7 @@ class Row:
         return self.reduce(MIN, x)
 
 
-@per_target
+@tiled
 def map_rows(
     target: Target,
     fn: Callable[..., Any],
@@ -66,20 +67,38 @@ def map_rows(
     with 1 on `axes`.
     """
     layout = Layout.of(arrays, axes)
-    sheet = Sheet.with_whole_reductions(target, layout)
-    if sheet is None or 0 in layout.shape:
-        with target.pinned():
-            return _in_passes(fn, arrays, layout.count, axes, outputs, name)
-
-    def body(ids: Ids, refs: Refs) -> None:
-        row = Row(layout.count, lambda how, x: how.of_tile(sheet, ids, x))
-        store_outputs(refs, jax.tree.leaves(fn(row, *load_inputs(refs, arrays))))
-
-    inputs = sheet.operands("in", arrays)
-    results = launch(
-        target, body, name=name, grid=sheet.grid, inputs=inputs, outputs=sheet.operands("out", outputs)
+    *stack, height, width = layout.sizes
+    size = math.prod(layout.sizes[axis] for axis in layout.reduced)
+    rows, columns = target.tiles(
+        {"rows": height, "columns": width},
+        cpu=(1, 2**15),
+        tpu=(8, 2**14),
+        gpu=(1, 2**12),
+        stretch=True,
+        whole=[("rows", "columns")[dim] for dim in layout.reduced_in_tile],
     )
-    return restore(results, outputs)
+    grid, tile = (*stack, rows.count, columns.count), (rows.tile, columns.tile)
+    if 0 in layout.shape or any(grid[axis] > 1 for axis in layout.reduced):
+        return _in_passes(fn, arrays, size, axes, outputs, name)
+
+    def rows_kernel(in_refs: list[Any], *out_refs: Any) -> None:
+        along = [(dim, (rows, columns)[dim], 0) for dim in layout.reduced_in_tile]
+        row = Row(size, lambda how, x: how.of_tile(jnp.broadcast_to(x, tile), along))
+        for out_ref, y in zip(out_refs, jax.tree.leaves(fn(row, *load_all(in_refs, arrays))), strict=True):
+            store(out_ref, y)
+
+    inputs, out_shape = [layout.merge(x) for x in arrays], [layout.merge(y) for y in outputs]
+    block = (*[None] * len(stack), *tile)
+    results = pallas_call(
+        rows_kernel,
+        out_shape,
+        name=name,
+        grid=grid,
+        in_specs=[[broadcast_spec(x, block, lambda *ids: ids) for x in inputs]],
+        out_specs=[broadcast_spec(y, block, lambda *ids: ids) for y in out_shape],
+        compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel",) * len(grid)),
+    )(inputs)
+    return [y.reshape(output.shape) for y, output in zip(results, outputs, strict=True)]
 
 
 def _in_passes(

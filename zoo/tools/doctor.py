@@ -18,12 +18,12 @@ from zoo.backends.cache import cache_folder
 from zoo.backends.cpu import machine
 from zoo.backends.extras import how_to_install
 from zoo.backends.gpu import fallback, launch
-from zoo.core import tuned
+from zoo.core import tile_cache
 from zoo.core.target import current_target
 from zoo.ops.nn.silu import silu, silu_reference
 from zoo.tools import plugins
 from zoo.tools.check import check
-from zoo.tools.compile import HOW_TO_INSTALL, find_compilers
+from zoo.tools.compiling.compile import HOW_TO_INSTALL, find_compilers
 from zoo.tools.tables import Tabular
 
 _TARGETS = {"cpu": "cpu", "tpu": "tpu, through Mosaic", "gpu": "gpu, through Triton"}
@@ -94,9 +94,9 @@ def _tool_findings() -> Iterator[Finding]:
         yield Finding(
             "compilers", "not installed, so `zoo compile` only lowers for a TPU", "note", HOW_TO_INSTALL
         )
-    path = tuned.tiles_file()
+    path = tile_cache.tiles_file()
     try:
-        count = sum(map(len, tuned.read(path).values()))
+        count = sum(map(len, tile_cache.read(path).values()))
         yield Finding("tuned tiles", f"{count} in {path}" if count else "none")
     except (OSError, ValueError) as error:
         yield Finding("tuned tiles", "not in use", "note", str(error))

@@ -62,8 +62,8 @@ def measure_roofline() -> Roofline:
     Each limit is the best of five runs: a float32 matrix product by XLA, and adding 1 to an array that
     is too large for the caches.
     """
-    side, elements = (1536, 2**25) if jax.default_backend() == "cpu" else (8192, 2**28)
-    matrix, stream = jnp.ones((side, side), jnp.float32), jnp.zeros(elements, jnp.float32)
+    n, elements = (1536, 2**25) if jax.default_backend() == "cpu" else (8192, 2**28)
+    matrix, stream = jnp.ones((n, n), jnp.float32), jnp.zeros(elements, jnp.float32)
     multiply = jax.jit(jnp.matmul)
     # In place: with a fresh output, this would time how fast the system hands out pages.
     add_one = jax.jit(lambda x: x + 1, donate_argnums=0)
@@ -74,7 +74,7 @@ def measure_roofline() -> Roofline:
         return stream
 
     products, sweeps = race([lambda: multiply(matrix, matrix), sweep], rounds=5)
-    return Roofline(2 * side**3 / min(products), 2 * stream.nbytes / min(sweeps), "this machine")
+    return Roofline(2 * n**3 / min(products), 2 * stream.nbytes / min(sweeps), "this machine")
 
 
 def given_or_measured(roofline: Roofline | None) -> Roofline:

@@ -8,7 +8,7 @@ from zoo.backends.gpu.source import script
 from zoo.backends.gpu.translate import translate
 from zoo.backends.kernel import Kernel
 from zoo.core import arguments
-from zoo.tools.tracing import launches_in
+from zoo.tools.launches.tracing import launches_in
 
 # For each language, what Pygments calls it and how a comment starts.
 _LANGUAGES = {

@@ -84,5 +84,5 @@ def duration(seconds: float) -> str:
     return f"{seconds:.{3 if seconds < 999.5 else 6}g} {unit}"
 
 
-def sides(shape: Sequence[int]) -> str:
+def shape_text(shape: Sequence[int]) -> str:
     return " × ".join(map(str, shape)) or "scalar"

@@ -12,14 +12,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from zoo.tools.drawing import require_steps
+from zoo.tools.drawing.operands import require_steps
+from zoo.tools.launches.costs import Launch
 from zoo.tools.roofline import Roofline
 from zoo.tools.tables import Tabular, duration
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-    from zoo.tools.explain import Launch
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -67,7 +66,7 @@ class Timeline(Tabular):
         return [f"A model of {self.kernel} on {self.roofline.name}, not a measurement."]
 
 
-def model_timeline(launch: "Launch", roofline: Roofline) -> Timeline:
+def model_timeline(launch: Launch, roofline: Roofline) -> Timeline:
     steps = require_steps(launch.grid)
     loads, stores = np.zeros(steps), np.zeros(steps)
     for block in launch.blocks:

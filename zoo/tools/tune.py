@@ -1,4 +1,4 @@
-"""`zoo.tune`: search for faster tiles, one side at a time, and keep them for later calls."""
+"""`zoo.tune`: search for faster tiles, one axis at a time, and keep them for later calls."""
 
 import dataclasses
 import functools
@@ -13,15 +13,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from zoo.core import arguments, tuned
-from zoo.core.compiled import is_array, is_float, over_leaves
+from zoo.core import arguments, tile_cache
 from zoo.core.config import override, settings
+from zoo.core.jit import over_leaves
+from zoo.core.operands import is_array, is_float
 from zoo.core.target import current_target
-from zoo.core.tuned import Tiles, Trial
+from zoo.core.tile_cache import Tiles, Trial
 from zoo.tools import plugins
 from zoo.tools.bench import race
-from zoo.tools.check import compare
-from zoo.tools.tables import Tabular, sides
+from zoo.tools.tables import Tabular, shape_text
+from zoo.tools.tolerance import compare
 
 # The search moves to a candidate that takes at most this share of the best time so far.
 _PROMISING = 0.97
@@ -34,7 +35,7 @@ class Candidate:
     """One choice of tiles.
 
     Attributes:
-        tiles: For each of `Tuning.kernels`, the tile that each of its calls of `target.split` gave.
+        tiles: For each of `Tuning.kernels`, the tile of each axis that it cuts.
         seconds: The median time of a call.
         ratio: Its time over the default's, from races in which the two sides took turns.
         error: Why it was skipped, or None.
@@ -58,6 +59,7 @@ class Tuning(Tabular):
         winner: The candidate that later calls use.
         finished: False if time ran out with candidates left to try.
         file: Where the winner is stored.
+        names: For each kernel, the name of each axis, or None for one from `target.split`.
     """
 
     operator: str
@@ -67,6 +69,7 @@ class Tuning(Tabular):
     winner: Candidate
     finished: bool
     file: Path
+    names: tuple[tuple[str | None, ...], ...]
 
     @property
     def speedup(self) -> float:
@@ -83,7 +86,7 @@ class Tuning(Tabular):
 
         rows = [
             [
-                ", ".join(map(sides, c.tiles)),
+                ", ".join(map(shape_text, c.tiles)),
                 "" if c.seconds is None else f"{c.seconds * 1e3:.3g}",
                 "" if c.ratio is None else f"{c.ratio:.2f}",
                 verdict(c),
@@ -92,13 +95,14 @@ class Tuning(Tabular):
         ]
         if not self.finished:
             rows.append(["", "", "", "out of time"])
-        return ["tiles", "ms", "time / default", ""], rows
+        named = ", ".join(" × ".join(name or "?" for name in names) for names in self.names)
+        return [f"tiles: {named}" if any(map(any, self.names)) else "tiles", "ms", "time / default", ""], rows
 
 
 def tune(fn: Callable[..., Any] | str, /, *args: Any, max_seconds: float = 30, **kwargs: Any) -> Tuning:
     """Find the fastest tiles for `fn(*args, **kwargs)` on this machine, and use them from now on.
 
-    The search doubles and halves one side at a time. A candidate is skipped if it does not compile, or if
+    The search doubles and halves one axis at a time. A candidate is skipped if it does not compile, or if
     its values differ from those of the default tiles. The default stays unless a candidate is reliably 5%
     faster. The winner is stored for this device, back end and version of JAX, and each kernel's shapes, types
     and options, in `tiles.json` in your cache folder, or in the folder that `ZOO_CACHE_DIR` names.
@@ -123,7 +127,7 @@ def tune(fn: Callable[..., Any] | str, /, *args: Any, max_seconds: float = 30, *
     if any(isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct) for x in jax.tree.leaves((args, kwargs))):
         raise TypeError("zoo.tune runs the function, so it needs real arrays. Call it outside jit and grad.")
     call, arrays = over_leaves(is_array, fn, args, kwargs)
-    name, described = getattr(fn, "__name__", type(fn).__name__), tuned.describe_arguments(args, kwargs)
+    name, described = getattr(fn, "__name__", type(fn).__name__), tile_cache.describe_arguments(args, kwargs)
     return search(call, list(arrays.values()), name=name, case=described, max_seconds=max_seconds)
 
 
@@ -136,15 +140,17 @@ def search(
     if (settings().target, settings().max_tile) != ("auto", None):
         raise ValueError("zoo.tune times real tiles on the real device. Call it outside zoo.config.")
     deadline, platform = time.monotonic() + max_seconds, current_target().platform
-    tuned.store(platform, {})  # a file that cannot take the winner should stop the search now, not after it
-    before = tuned.stored(platform)
+    tile_cache.store(
+        platform, {}
+    )  # a file that cannot take the winner should stop the search now, not after it
+    before = tile_cache.stored(platform)
 
     arrays = [jnp.asarray(x) for x in arrays]
     default = best = _Program(fn, arrays, {})
     default.lower()
     if not default.tiles:
         raise ValueError(
-            f"{name} has no tiles to tune. The tuner varies the tiles that come from target.split: in a "
+            f"{name} has no tiles to tune. The tuner varies the tiles that come from target.tiles: in a "
             "kernel of your own, take them from there, in a function decorated with @zoo.tiled."
         )
     # Ones and zeros hide most mistakes in tiling, so the values are also compared on noise.
@@ -175,15 +181,15 @@ def search(
     # The best of many noisy times is partly luck, so it has to win again.
     if best is not default and best.race_against(default, least_rounds=9)[2] > _WINNING:
         best = default
-    tuned.store(platform, best.tiles)
+    tile_cache.store(platform, best.tiles)
     if best.tiles != earlier:
         jax.clear_caches()  # or functions that were compiled before would keep their old tiles
 
     kernels = tuple(default.tiles)
     candidates = tuple(program.as_candidate(kernels) for program in tried)
-    return Tuning(
-        name, case, kernels, candidates, candidates[tried.index(best)], not queue, tuned.tiles_file()
-    )
+    names = tuple(tuple(cut.name for cut in cuts) for cuts in default.tiles.values())
+    winner = candidates[tried.index(best)]
+    return Tuning(name, case, kernels, candidates, winner, not queue, tile_cache.tiles_file(), names)
 
 
 class _Program:
@@ -232,7 +238,7 @@ class _Program:
 
 
 def _neighbours(tiles: Tiles) -> Iterator[Tiles]:
-    """The same tiles with one side longer or shorter. The larger steps cross stretches where time is flat."""
+    """The same tiles with one axis longer or shorter. The larger steps cross stretches where time is flat."""
     for factor in (2, 1 / 2, 4, 1 / 4):
         for call, cuts in tiles.items():
             for n, cut in enumerate(cuts):

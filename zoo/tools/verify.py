@@ -7,8 +7,9 @@ from typing import Any
 import jax
 
 from zoo.core.cases import Case
-from zoo.core.compiled import is_float, over_leaves
 from zoo.core.config import override
+from zoo.core.jit import over_leaves
+from zoo.core.operands import is_float
 from zoo.core.registry import Operator
 from zoo.core.target import current_target
 from zoo.tools.check import Report, compare_functions

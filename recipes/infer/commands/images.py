@@ -28,7 +28,7 @@ def classify(
     from huggingface_hub import logging
 
     from recipes.infer.classify import Classifier
-    from recipes.infer.compilation import keep_compiled_code
+    from recipes.infer.code_cache import keep_compiled_code
 
     keep_compiled_code()
     logging.set_verbosity_error()  # or a failed download logs every retry
@@ -54,7 +54,7 @@ def upscale(
     out = out.expanduser()
     images.check_output(out, overwrite=overwrite)
     image = images.read_image(source)
-    from recipes.infer.compilation import keep_compiled_code
+    from recipes.infer.code_cache import keep_compiled_code
     from recipes.infer.upscale import result_size, upscale
     from recipes.models import superres
 

@@ -12,11 +12,11 @@ from recipes.cli import Command, print_as_written, status
 from recipes.infer.commands import options
 from recipes.infer.commands.loading import cache_size, load_model
 from recipes.infer.sampling import NEW_TOKENS, Sampling
-from recipes.infer.text import check_prompt, stream_text
+from recipes.infer.text.tokens import check_prompt, stream_text
 from recipes.text_files import open_text
 
 if TYPE_CHECKING:
-    from recipes.infer.reader import Reader
+    from recipes.infer.long.reader import Reader
 
 app = typer.Typer()
 
@@ -43,7 +43,7 @@ def passkey(
     quantize: options.Quantize = None,
 ) -> None:
     """Hide a number in a long prompt, ask for it, and show what the model answers."""
-    from recipes.infer.passkey import ANSWER_TOKENS, answers, hide
+    from recipes.infer.quality.passkey import ANSWER_TOKENS, answers, hide
 
     loaded = load_model(model, dtype, quantize)
     lengths, depths = tokens or [cache_size(loaded, None)], depth or [0.1, 0.5, 0.9]
@@ -79,12 +79,12 @@ def endless(
     """Continue a text of any length for any length, in fixed memory. End tokens do not stop it."""
     count = sys.maxsize if max_new_tokens is None else max_new_tokens
     sampling = Sampling(count, temperature, ignore_eos=True, seed=seed, top_k=top_k, top_p=top_p)
-    from recipes.infer.reader import tokens_of
-    from recipes.infer.window import Window
+    from recipes.infer.long.reader import tokens_of
+    from recipes.infer.long.sliding_window import SlidingWindow
 
     with _open_prompt(prompt, file) as text:
         loaded = load_model(model, dtype, quantize)
-        reader = Window(loaded, cache_size(loaded, window), sinks)
+        reader = SlidingWindow(loaded, cache_size(loaded, window), sinks)
         status("Reading the prompt ...")
         logits = reader.prefill(tokens_of(loaded, text))
     _print_text(reader, reader.generate(logits, sampling))
@@ -113,8 +113,8 @@ def ring(
     count = NEW_TOKENS if max_new_tokens is None else max_new_tokens
     sampling = Sampling(count, temperature, seed=seed, top_k=top_k, top_p=top_p)
     from recipes.infer.intake import Intake
-    from recipes.infer.reader import Reader, blocks_of
-    from recipes.infer.ring import ring_of, ring_prefill
+    from recipes.infer.long.reader import Reader, blocks_of
+    from recipes.infer.long.ring import ring_of, ring_prefill
 
     with _open_prompt(prompt, file) as text:
         mesh = ring_of(devices)  # before the model, which would fix the number of devices

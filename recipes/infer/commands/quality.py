@@ -38,9 +38,9 @@ def perplexity(
     quantize_cache: options.QuantizeCache = None,
 ) -> None:
     """Measure how well the model predicts a text of any length. Lower is better."""
-    from recipes.infer.perplexity import scores
-    from recipes.infer.reader import Reader, tokens_of
-    from recipes.infer.window import Window
+    from recipes.infer.long.reader import Reader, tokens_of
+    from recipes.infer.long.sliding_window import SlidingWindow
+    from recipes.infer.quality.perplexity import scores
 
     with open_text(file) as text:
         loaded = load_model(model, dtype, quantize)
@@ -48,7 +48,7 @@ def perplexity(
         reader = (
             Reader(loaded, size, quantize_cache)
             if sinks is None
-            else Window(loaded, size, sinks, quantize_cache)
+            else SlidingWindow(loaded, size, sinks, quantize_cache)
         )
         tokens = islice(tokens_of(loaded, text), max_tokens and max_tokens + 1)
         for chunks, score in enumerate(scores(reader, tokens), 1):
@@ -64,8 +64,8 @@ def quantize(
     quantize: Annotated[Literal["int8", "int4"], typer.Option(help="The type of the weights.")] = "int4",
 ) -> None:
     """Save a model with 8-bit or 4-bit weights, as a folder that --model accepts."""
-    from recipes.infer import quantized_folder
-    from recipes.infer.quantization import weight_bytes
+    from recipes.infer.quantization import folder as quantized_folder
+    from recipes.infer.quantization.rounding import weight_bytes
 
     folder = folder.expanduser()
     quantized_folder.require_unused(folder)  # before the wait
@@ -82,8 +82,8 @@ def report(
     max_tokens: Annotated[int, MAX_TOKENS] = 2048,
 ) -> None:
     """Set size, perplexity and speed side by side for float32, int8 and int4."""
-    from recipes.infer.reader import tokens_of
-    from recipes.infer.report import compare
+    from recipes.infer.long.reader import tokens_of
+    from recipes.infer.quality.report import compare
 
     with open_text(file) as text:
         loaded = load_model(model)

@@ -10,7 +10,7 @@ import typer
 from recipes.cli import Command
 from recipes.infer.commands import options
 from recipes.infer.commands.loading import load_engine
-from recipes.infer.origins import check_origin
+from recipes.infer.server.origins import check_origin
 
 app = typer.Typer()
 
@@ -33,8 +33,8 @@ def serve(
     """Answer OpenAI's completions and chat API over HTTP."""
     origins = list(map(check_origin, allow_origin or []))
     with _listen(host, port) as listener:  # before the wait for the model
-        from recipes.infer.server import create_app
-        from recipes.infer.shutdown import Server
+        from recipes.infer.server.app import create_app
+        from recipes.infer.server.shutdown import Server
 
         engine, intake = load_engine(model, dtype, quantize, quantize_cache, cache_tokens)
         address, port = listener.getsockname()[:2]

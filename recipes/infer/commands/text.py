@@ -11,9 +11,9 @@ import typer
 from recipes.cli import Command, print_as_written, status
 from recipes.infer.commands import options
 from recipes.infer.commands.loading import load_engine
-from recipes.infer.prompts import read_prompts
 from recipes.infer.sampling import ANSWER_TOKENS, NEW_TOKENS, Sampling
-from recipes.infer.text import check_prompt
+from recipes.infer.text.prompts import read_prompts
+from recipes.infer.text.tokens import check_prompt
 
 if TYPE_CHECKING:
     from recipes.infer.engine import Generation

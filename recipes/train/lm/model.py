@@ -1,7 +1,7 @@
 """The model to train: its sizes, its first weights, LoRA's adapters, and its files.
 
 The weights are the pytree of `recipes/models/tensors.py` with one change. Its "layers" is not a list of
-dicts but one dict, whose arrays have the layer as their first side. A loop over that side compiles one layer.
+dicts but one dict, whose arrays have the layer as their first axis. A loop over that axis compiles one layer.
 """
 
 import math

@@ -36,7 +36,7 @@ DATA, SHARDS, RING, TENSOR = LAYOUTS
 _ROWS, _POSITIONS = (DATA, SHARDS), (RING, TENSOR)
 _OPENING, _CLOSING = ("query", "key", "value", "gate", "up"), ("out", "down")  # a block's matrices
 
-# The axis that splits each of a weight's last sides. Any other weight ends in the width, split by SHARDS.
+# The axis that splits each of a weight's last axes. Any other weight ends in the width, split by SHARDS.
 _SPLITS: dict[str, tuple[str | None, ...]] = {
     **dict.fromkeys([*_OPENING, "downs"], (TENSOR, SHARDS)),
     **dict.fromkeys([*_CLOSING, "gates", "ups"], (SHARDS, TENSOR)),
@@ -47,10 +47,10 @@ _SPLITS: dict[str, tuple[str | None, ...]] = {
 }
 
 
-def splits(name: str, sides: int) -> tuple[str | None, ...]:
-    """The axis of the mesh that splits each side of a weight, if any does."""
+def splits(name: str, ndim: int) -> tuple[str | None, ...]:
+    """The axis of the mesh that splits each axis of a weight, if any does."""
     last = _SPLITS.get(name, (SHARDS,))
-    return (None,) * (sides - len(last)) + last
+    return (None,) * (ndim - len(last)) + last
 
 
 class ParallelLayers(TrainingLayers):

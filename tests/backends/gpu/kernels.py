@@ -10,7 +10,7 @@ import numpy as np
 
 from zoo.backends.gpu.translate import translate
 from zoo.backends.kernel import Kernel
-from zoo.tools.tracing import launches_in
+from zoo.tools.launches.tracing import launches_in
 
 LESSONS = Path(__file__).parents[3] / "lessons"
 

@@ -12,7 +12,7 @@ from tests.backends import random_kernels
 from tests.backends.gpu.kernels import from_lesson, routine_of, shaped
 from zoo.backends.gpu import launch, resources, source
 from zoo.backends.operations import MATHS
-from zoo.tools.chips import CHIPS
+from zoo.tools.compiling.chips import CHIPS
 
 pytestmark = [pytest.mark.triton, pytest.mark.slow]
 

@@ -16,7 +16,7 @@ from zoo.backends import internals
 from zoo.backends.gpu import fallback, interpreter, launch
 from zoo.core import registry
 from zoo.core.target import Target
-from zoo.tools.chips import CHIPS, lower
+from zoo.tools.compiling.chips import CHIPS, lower
 from zoo.tools.verify import check_case
 
 needs_fallback = pytest.mark.skipif(not fallback.IS_AVAILABLE, reason="this JAX has no Triton lowering")

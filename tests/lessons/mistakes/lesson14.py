@@ -2,7 +2,7 @@
 
 MISTAKES = [
     ("14.1", "return product * gain + residual", "product * gain + residual", "must give one tile"),
-    ("14.2", "(j, s)", "(s, j)", "The weight's sides are n and k"),
+    ("14.2", "(j, s)", "(s, j)", "The weight's axes are n and k"),
     (
         "14.3",
         "jnp.float32)\n\n",

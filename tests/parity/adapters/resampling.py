@@ -1,11 +1,11 @@
 import torch.nn.functional as F
 
 
-def _with_layout(fn, spatial_sides=None):
+def _with_layout(fn, spatial_axes=None):
     def adapter(input, *args, layout="NCHW", **kwargs):
         if not layout.endswith("C"):
             return fn(input, *args, **kwargs)
-        channels = -1 - (spatial_sides or input.ndim - 2)
+        channels = -1 - (spatial_axes or input.ndim - 2)
         result = fn(input.movedim(-1, channels).contiguous(), *args, **kwargs)
         if isinstance(result, tuple):
             return tuple(y.movedim(channels, -1) for y in result)

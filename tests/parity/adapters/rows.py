@@ -42,9 +42,9 @@ def rms_norm(input, normalized_shape, weight=None, eps=None):
 
 def _with_stats(norm):
     def adapter(input, running_mean=None, running_var=None, return_stats=False, layout="NCHW", **options):
-        side = -1 if layout == "NHWC" else 1
+        axis = -1 if layout == "NHWC" else 1
         stats = [None if x is None else x.detach().clone() for x in (running_mean, running_var)]
-        y = norm(input.movedim(side, 1).contiguous(), *stats, **options).movedim(1, side)
+        y = norm(input.movedim(axis, 1).contiguous(), *stats, **options).movedim(1, axis)
         return (y, *stats) if return_stats else y
 
     return adapter
@@ -55,7 +55,7 @@ instance_norm = _with_stats(F.instance_norm)
 
 
 def group_norm(input, num_groups, weight=None, layout="NCHW", **options):
-    side = -1 if layout == "NHWC" else 1
+    axis = -1 if layout == "NHWC" else 1
     if weight is None:  # PyTorch's backward pass fails on a bias without a weight
-        weight = input.new_ones(input.shape[side])
-    return F.group_norm(input.movedim(side, 1).contiguous(), num_groups, weight, **options).movedim(1, side)
+        weight = input.new_ones(input.shape[axis])
+    return F.group_norm(input.movedim(axis, 1).contiguous(), num_groups, weight, **options).movedim(1, axis)

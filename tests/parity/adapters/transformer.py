@@ -31,7 +31,7 @@ def scaled_dot_product_attention(query, key, value, **options):
     position = torch.arange(query.shape[-2])[:, None] + torch.as_tensor(extra.get("q_offset", 0)).reshape(
         -1, 1, 1, 1
     )
-    left, right = (1 << 30 if side is None else side for side in extra.get("window", (None, None)))
+    left, right = (1 << 30 if bound is None else bound for bound in extra.get("window", (None, None)))
     visible = (keys >= position - left) & (
         keys <= position + (0 if options.pop("is_causal", False) else right)
     )

@@ -1,16 +1,16 @@
 import torch.nn.functional as F
 
 
-def _with_layout(fn, sides):
+def _with_layout(fn, ndim):
     """PyTorch's function, with the zoo's `layout`."""
 
     def call(input, *args, layout="NCHW", **kwargs):
         if not layout.endswith("C"):
             return fn(input, *args, **kwargs)
-        result = fn(input.movedim(-1, -sides - 1), *args, **kwargs)
+        result = fn(input.movedim(-1, -ndim - 1), *args, **kwargs)
         if isinstance(result, tuple):
-            return tuple(y.movedim(-sides - 1, -1) for y in result)
-        return result.movedim(-sides - 1, -1)
+            return tuple(y.movedim(-ndim - 1, -1) for y in result)
+        return result.movedim(-ndim - 1, -1)
 
     return call
 

@@ -5,6 +5,7 @@ is about to change, or if it is a reduction or a product, which have loops of th
 layout is in the way, as for a reshape that merges axes.
 """
 
+import math
 from collections import ChainMap, Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -12,9 +13,9 @@ from typing import Any
 from zoo.backends.cpu import edges, tiles
 from zoo.backends.cpu.expressions import BOOL, Buffer, Expression, call, constant, position
 from zoo.backends.cpu.loops import Builder, While
-from zoo.backends.cpu.products import Product
+from zoo.backends.cpu.products import Product, can_stay_lazy
 from zoo.backends.cpu.reductions import cumulate, reduce
-from zoo.backends.cpu.tiles import Stored, Tile
+from zoo.backends.cpu.tiles import Deferred, Stored, Tile
 from zoo.backends.operations import ELEMENTWISE, Body, Op, Value
 
 _CHEAP = 3  # a tile that costs no more is computed again wherever it is needed
@@ -38,7 +39,7 @@ class Scope:
                 self.define(value, tile, is_lazy=value in inlined)
                 is_shared = len(loops[value]) > 1
                 if tile.cost > _LONGEST_CHAIN or (
-                    is_shared and (tile.cost > _CHEAP or isinstance(tile, Product))
+                    is_shared and (tile.cost > _CHEAP or isinstance(tile, Deferred))
                 ):
                     self._store_now(value)
             for value in ending:
@@ -55,7 +56,7 @@ class Scope:
 
     def __getitem__(self, value: Value) -> Any:
         """A tile whose elements can be used. For a product, that means writing its loops now."""
-        return self._store_now(value) if isinstance(self._lazy(value), Product) else self._lazy(value)
+        return self._store_now(value) if isinstance(self._lazy(value), Deferred) else self._lazy(value)
 
     def _lazy(self, value: Value) -> Any:
         return (
@@ -71,7 +72,7 @@ class Scope:
         return result
 
     def _write(self, tile: Tile, destination: Stored) -> None:
-        if isinstance(tile, Product):
+        if isinstance(tile, Deferred):
             tile.store(self.code, destination)
         elif not (isinstance(tile, Stored) and tile.place == destination.place):
             tiles.copy(self.code, tile, destination)
@@ -107,7 +108,7 @@ class Scope:
                 if (
                     tile
                     and value.root is None
-                    and (isinstance(tile, Product) or (is_repeated and tile.cost > _CHEAP))
+                    and (isinstance(tile, Deferred) or (is_repeated and tile.cost > _CHEAP))
                 ):
                     self._store_now(value)
             return self._cond(op) if op.name == "cond" else self._while(op)
@@ -129,8 +130,9 @@ class Scope:
     def _broadcast(self, value: Value, shape: tuple[int, ...], axes: Sequence[int] | None = None) -> Tile:
         if value.shape == shape:
             return self[value]
-        is_repeated = sum(size != 1 for size in shape) > sum(size != 1 for size in value.shape)
-        tile = self._store_now(value) if is_repeated and self[value].cost else self[value]
+        repeats = math.prod(shape) // max(math.prod(value.shape), 1)
+        is_costly = repeats > 1 and self[value].cost > (_CHEAP if repeats == 2 else 0)
+        tile = self._store_now(value) if is_costly else self[value]
         return tiles.broadcast(tile, shape, axes or range(len(shape) - len(value.shape), len(shape)))
 
     def _tile(self, op: Op) -> Tile:
@@ -142,6 +144,8 @@ class Scope:
                 return Stored(code.allocate(result.name, result.shape, result.dtype))
             case "broadcast":
                 return self._broadcast(op.inputs[0], result.shape, params["axes"])
+            case "dot" if can_stay_lazy(*map(self._lazy, op.inputs)):
+                return Product(self[op.inputs[0]], self._lazy(op.inputs[1]))
         x, *others = (self[value] for value in op.inputs)
         match op.name:
             case "load":

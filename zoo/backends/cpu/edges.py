@@ -53,18 +53,34 @@ def _parts_inside(
 ) -> Iterator[tuple[Where, Where]]:
     """Loops over what a window shares with its buffer, giving the index in each.
 
-    A vector that is not all inside goes to `otherwise`. If it straddles the edge, its lanes follow singly.
+    A vector that is not all inside goes to `otherwise`. If it straddles the edge, it is then moved until it
+    is inside. Where the window is too short for that, its lanes follow singly.
     """
-    for index in code.vectors(window.shape, window.vector_axis, 2 * code.machine.lanes):
+    axis = window.vector_axis
+    along, step = (axis is not None and window.mapping.moves[axis]) or (None, 0)
+    room = min(window.buffer.shape[along], window.shape[axis or 0]) if along is not None else 1
+    for index in code.vectors(
+        window.shape, axis, min(2 * code.machine.lanes, 1 << max(room, 1).bit_length() - 1)
+    ):
         yield from ((index, where) for where in _if_inside(code, window, index))
         for _ in code.when(call("not", _all_within(_limits(window, index)))):
             otherwise(index)
-            reach = lanes_of(index) - 1
-            is_near = _all_within(_limits(window, index, is_any_enough=True))
-            for _ in code.when(is_near) if reach else ():
-                for lane in code.loop(0, reach + 1):
-                    one = tuple(i.first + lane * i.step for i in index)
-                    yield from ((one, where) for where in _if_inside(code, window, one))
+            lanes, is_near = lanes_of(index), _all_within(_limits(window, index, is_any_enough=True))
+            for _ in code.when(is_near) if lanes > 1 else ():
+                assert axis is not None and along is not None
+                first, low, high = _limits(window, index)[along]
+                start = index[axis].first + code.clamp("at", position(first), low, high) - first
+                can_move = (
+                    is_between(start, 0, window.shape[axis] - lanes) if step == 1 else constant(False, BOOL)
+                )
+                for _ in code.when(can_move):
+                    start = code.clamp("at", position(start), 0, window.shape[axis] - lanes)
+                    moved = (*index[:axis], start.vector(lanes), *index[axis + 1 :])
+                    yield from ((moved, where) for where in _if_inside(code, window, moved))
+                for _ in code.when(call("not", can_move)):
+                    for lane in code.loop(0, lanes):
+                        one = tuple(i.first + lane * i.step for i in index)
+                        yield from ((one, where) for where in _if_inside(code, window, one))
 
 
 def _if_inside(code: Builder, window: Stored, index: Where) -> Iterator[Where]:

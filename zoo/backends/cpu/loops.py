@@ -195,7 +195,8 @@ class Builder:
         for variable, _ in counter.terms:
             for part in loads_in(x):
                 later = tuple(i.first + dict(i.terms).get(variable, 0) * ahead for i in part.index)
-                if part.lanes > 1 and later != tuple(i.first for i in part.index):
+                moves = part.lanes > 1 and later != tuple(i.first for i in part.index)
+                if moves and Prefetch(part.buffer, later) not in self.statements:
                     self.emit(Prefetch(part.buffer, later))
 
     def unrolled(self, count: int, times: int) -> Iterator[Index]:

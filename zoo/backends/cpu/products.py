@@ -18,12 +18,25 @@ from zoo.backends.cpu.expressions import (
     Variable,
     call,
     constant,
+    row_major,
     shuffle,
     spread,
 )
 from zoo.backends.cpu.loops import Assign, Builder, Comment
 from zoo.backends.cpu.reductions import across_lanes
-from zoo.backends.cpu.tiles import Mapping, Stored, Tile, Where, computed, copy, transpose, uniform, window
+from zoo.backends.cpu.tiles import (
+    Deferred,
+    Joined,
+    Mapping,
+    Stored,
+    Tile,
+    Where,
+    computed,
+    copy,
+    transpose,
+    uniform,
+    window,
+)
 
 _DEPTH = 256  # of k at a time: a few such rows of `a` and one panel of `b` fill most of a 32 kB cache
 _PACKED = 2**16  # elements of `b` at a time: half of a 512 kB cache
@@ -31,22 +44,19 @@ _FEW_ROWS = 8
 _CLOSE = 256  # rows of `b` that are no further apart are as good as packed
 
 
-class Product(Tile):
-    """`addend + a @ b`. Its elements cannot be computed one by one, but it can be stored anywhere.
-
-    So `total_ref[...] += a @ b` adds straight into `total_ref`.
-    """
+class Product(Deferred):
+    """`addend + a @ b`. So `total_ref[...] += a @ b` adds straight into `total_ref`."""
 
     def __init__(self, a: Tile, b: Tile, addend: Tile | None = None) -> None:
         self.a, self.b, self.addend = a, b, addend
         reads = a.unordered_reads | b.unordered_reads | (addend.reads if addend else frozenset())
-        super().__init__((*a.shape[:-1], b.shape[-1]), a.dtype, self._refuse, reads=reads)
-
-    def _refuse(self, _: Where) -> Expression:
-        raise AssertionError("A product must be stored before its elements are used.")
+        super().__init__((*a.shape[:-1], b.shape[-1]), a.dtype, reads)
 
     def store(self, code: Builder, out: Stored) -> None:
         tiles = [self.a, self.b, self.addend or uniform(self.shape, constant(0, self.dtype)), out]
+        if isinstance(self.b, Joined):
+            _matrix_by_matrix(code, self.a, self.b.stack, tiles[2], out)
+            return
         for batch in code.loops(self.shape[:-2]):
             a, b, addend, result = (
                 window(x, (*batch, ZERO, ZERO), [*[None] * len(batch), *x.shape[-2:]]) for x in tiles
@@ -194,6 +204,25 @@ def _row_by_row(code: Builder, a: Tile, b: Tile, addend: Tile, out: Stored, batc
                 window(base, (ZERO, j), (m, across)),
                 window(out, (ZERO, j), (m, across)),
             )
+
+
+def can_stay_lazy(a: Tile, b: Tile) -> bool:
+    """Whether a product can take `b` as it is."""
+    return isinstance(b, Joined) and len(a.shape) == 2 and 0 < a.shape[0] <= _FEW_ROWS
+
+
+def _matrix_by_matrix(code: Builder, a: Tile, stack: Tile, addend: Tile, out: Stored) -> None:
+    """Few rows, and a `b` that is a stack of matrices: each meets its own columns of `a`."""
+    (*outer, depth, n), a = stack.shape, a if isinstance(a, Stored) else computed(code, a, "left")
+    if not (isinstance(addend, Stored) and addend.place == out.place):
+        copy(code, addend, out)
+    # The two halves of a byte are written out, so that each gets its shift as a constant.
+    for first in code.loops(outer[:-1]):
+        for last in code.unrolled(outer[-1], 2 if outer[-1] == 2 else 1):
+            index = (*first, last)
+            k0 = sum((i * (stride * depth) for i, stride in zip(index, row_major(outer), strict=True)), ZERO)
+            b = window(stack, (*index, ZERO, ZERO), (*[None] * len(outer), depth, n))
+            _row_by_row(code, window(a, (ZERO, k0), (a.shape[0], depth)), b, out, out, index[0])
 
 
 def _along_k(code: Builder, a: Tile, b: Tile, addend: Tile, out: Stored) -> None:

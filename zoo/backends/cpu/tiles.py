@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -132,6 +132,33 @@ class Stored(Tile):
         code.store(self.buffer, self.mapping(tuple(index)), value)
 
 
+class Deferred(Tile):
+    """A tile whose elements cannot be computed one by one, but which can be stored anywhere."""
+
+    def __init__(self, shape: Sequence[int], dtype: np.dtype, reads: frozenset[tuple[Buffer, Any]]) -> None:
+        super().__init__(shape, dtype, self._refuse, reads=reads)
+
+    def _refuse(self, _: Where) -> Expression:
+        raise AssertionError("This tile must be stored before its elements are used.")
+
+    def store(self, code: Builder, out: Stored) -> None:
+        raise NotImplementedError
+
+
+class Joined(Deferred):
+    """A stack of lazy matrices, reshaped into one tall matrix, as a tile of unpacked 4-bit weights is.
+
+    A product with few rows loops over the stack, and so never stores it.
+    """
+
+    def __init__(self, stack: Tile) -> None:
+        super().__init__((math.prod(stack.shape[:-1]), stack.shape[-1]), stack.dtype, stack.unordered_reads)
+        self.stack = stack
+
+    def store(self, code: Builder, out: Stored) -> None:
+        copy(code, self.stack, cast(Stored, reshape(code, out, self.stack.shape, "stack")))
+
+
 def _fast_axis(shape: Sequence[int], is_fast: Sequence[bool], mapping: Mapping) -> int | None:
     """A tile that is broadcast has none: it is as cheap to read across its copies as along them."""
     long_axes = [axis for axis, size in enumerate(shape) if size > 1]
@@ -176,6 +203,8 @@ def reshape(code: Builder, tile: Tile, shape: Sequence[int], name: str) -> Tile:
     """Splitting an axis is one more mapping. To merge axes, they must lie end to end in memory."""
     if mapping := _splitting(tile.shape, shape):
         return tile.mapped(shape, mapping)
+    if tile.cost and tuple(shape[1:]) == tile.shape[-1:] and tile.vector_axis == len(tile.shape) - 1:
+        return Joined(tile)
     dense = [
         stride if size > 1 else 0 for stride, size in zip(row_major(tile.shape), tile.shape, strict=True)
     ]

@@ -15,7 +15,7 @@ from zoo.graph.nodes import Graph, Node, is_from_jax
 from zoo.graph.pattern import Match, NearMiss, check_precision, in_one_type, in_words
 from zoo.graph.patterns.masking import attend
 from zoo.graph.patterns.scores import Scores, read_scores
-from zoo.graph.views import Axis, Values, View, trails
+from zoo.graph.views import Label, Values, View, trails
 
 
 def find_attention(node: Node) -> Match | None:
@@ -59,14 +59,14 @@ def _follow(weights: View, trail: list[Node]) -> View:
     return view
 
 
-def _softmax_input(softmax: View, summed: list[Axis], anchor: Node) -> View:
+def _softmax_input(softmax: View, summed: list[Label], anchor: Node) -> View:
     """The s in exp(s − max s) / Σ exp(s − max s), with both taken along the keys."""
     if _is_wrapped_softmax(softmax.node):
         body = Graph(softmax.node.params["call_jaxpr"])
-        inner = View(body.outputs[0], softmax.sides).peeled(casts=True)
+        inner = View(body.outputs[0], softmax.labels).peeled(casts=True)
         if len(body.inputs) > 1 or inner.op != "div":
             raise NearMiss(anchor, "the softmax has a where= argument")
-        return View(softmax.node.inputs[0], _softmax_input(inner, summed, anchor).sides).bare
+        return View(softmax.node.inputs[0], _softmax_input(inner, summed, anchor).labels).bare
 
     exp = softmax.operand().bare
     total = softmax.operand(1).reduction("reduce_sum", exp)
@@ -84,7 +84,7 @@ def _softmax_input(softmax: View, summed: list[Axis], anchor: Node) -> View:
     raise NearMiss(anchor, "the softmax does not subtract each row's maximum, so it can overflow")
 
 
-def _attention(result: View, softmax: View, value: View, summed: list[Axis]) -> Match:
+def _attention(result: View, softmax: View, value: View, summed: list[Label]) -> Match:
     before_softmax = _softmax_input(softmax, summed, softmax.node)
     misses = [NearMiss(softmax.node, "the scores are not a product of queries and keys")]
     for trail in trails(before_softmax.node, _is_product):

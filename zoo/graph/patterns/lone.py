@@ -46,7 +46,7 @@ def find_convolution(node: Node) -> Match | None:
         x, weight = in_one_type(node, input=values[node.inputs[0]], weight=values[node.inputs[1]])
         x_order, weight_order, result_order = params["dimension_numbers"]
         x, weight = x.transpose(x_order), weight.transpose(weight_order)
-        # The operator pads both ends of a side alike. What one end has more is added first.
+        # The operator pads both ends of an axis alike. What one end has more is added first.
         both = [max(min(ends), 0) for ends in params["padding"]]
         rest = [(low - n, high - n, 0) for (low, high), n in zip(params["padding"], both, strict=True)]
         x = lax.pad(x, np.zeros((), x.dtype), [(0, 0, 0), (0, 0, 0), *rest])

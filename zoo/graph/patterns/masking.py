@@ -16,7 +16,7 @@ from jax import Array, lax
 from zoo.graph.constants import Band
 from zoo.graph.patterns.scores import Bias, Mask, Scores
 from zoo.graph.views import Values
-from zoo.ops.transformer.attention import scaled_dot_product_attention
+from zoo.ops.transformer.attention.scaled_dot_product import scaled_dot_product_attention
 
 
 def attend(scores: Scores, values: Values, q: Array, k: Array, v: Array) -> Array:

@@ -81,7 +81,7 @@ def find_linear(node: Node) -> Match | None:
         return _linear(result, result, None)
     for activation in ACTIVATIONS if node.is_float and not result.is_move and not node.is_cast else ():
         for (x,) in instances(activation.example, node):
-            if match := _linear(result, View(x, result.sides), activation):
+            if match := _linear(result, View(x, result.labels), activation):
                 return match
     return None
 

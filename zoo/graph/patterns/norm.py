@@ -15,7 +15,7 @@ from jax import Array
 from zoo.graph.constants import number
 from zoo.graph.nodes import Node
 from zoo.graph.pattern import Match, NearMiss, in_one_type, in_words
-from zoo.graph.views import Axis, Values, View, trails
+from zoo.graph.views import Label, Values, View, trails
 from zoo.ops.nn.norm import layer_norm, rms_norm
 
 
@@ -23,7 +23,7 @@ class Mean(NamedTuple):
     """The sum of `of` along `axes`, divided by `divisor`."""
 
     of: View
-    axes: list[Axis]
+    axes: list[Label]
     divisor: float
     total: Node
 
@@ -145,7 +145,7 @@ def _squared(view: View) -> View | None:
     return view.operand().bare if is_square else None
 
 
-def _centred(view: View, axes: list[Axis]) -> Mean | None:
+def _centred(view: View, axes: list[Label]) -> Mean | None:
     """The mean in x − mean x."""
     mean = _mean(view.operand(1), view) if view.op == "sub" else None
     return mean if mean and mean.is_true and mean.axes == axes and mean.of == view.operand().bare else None
@@ -165,7 +165,7 @@ def _values_and_weight(factors: list[View]) -> Iterator[tuple[View, View | None]
 def _match(
     result: View,
     x: View,
-    axes: list[Axis],
+    axes: list[Label],
     weight: View | None,
     bias: View | None,
     eps: float,

@@ -12,7 +12,7 @@ import numpy as np
 from zoo.graph.constants import Band, band, number
 from zoo.graph.nodes import Node
 from zoo.graph.pattern import NearMiss, in_words
-from zoo.graph.views import Axis, View
+from zoo.graph.views import Label, View
 
 # A score that is filled with this or less gets a weight of exactly 0 beside any ordinary score.
 HIDDEN = -1e8
@@ -43,8 +43,8 @@ class Scores:
     product: View
     query: View
     key: View
-    width: list[Axis]
-    layout: list[list[Axis]]  # [*batch, heads, queries, keys]
+    width: list[Label]
+    layout: list[list[Label]]  # [*batch, heads, queries, keys]
     scale: float
     factors: list[tuple[str, View]]  # arrays that multiply ("mul") or divide ("div") the scores
     softcap: float | None
@@ -78,7 +78,7 @@ class Scores:
         return [name for name, is_used in features.items() if is_used]
 
 
-def read_scores(view: View, trail: list[Node], value: View, keys: Axis) -> Scores:
+def read_scores(view: View, trail: list[Node], value: View, keys: Label) -> Scores:
     """Walk along a trail from the softmax's input back to a product."""
     scale, softcap, dtype = 1.0, None, view.node.dtype
     factors: list[tuple[str, View]] = []
@@ -163,13 +163,13 @@ def _overlap(bands: list[Band]) -> Band:
     return Band(max(b.low for b in [Band(), *bands]), min(b.high for b in [Band(), *bands]))
 
 
-def _with_bands(steps: list[Bias | Mask], queries: Axis, keys: Axis) -> list[Bias | Mask]:
+def _with_bands(steps: list[Bias | Mask], queries: Label, keys: Label) -> list[Bias | Mask]:
     """The steps, with a band in the place of each constant array that only describes one."""
 
     def band_of(view: View, inside: float, outside: tuple[float, float]) -> Band | None:
         if not view.node.is_constant or queries not in view.axes or keys not in view.axes:
             return None
-        return band(view.node, view.sides.index(queries), view.sides.index(keys), inside, outside)
+        return band(view.node, view.labels.index(queries), view.labels.index(keys), inside, outside)
 
     def simplified(step: Bias | Mask) -> Bias | Mask:
         if isinstance(step, Mask):

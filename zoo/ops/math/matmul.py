@@ -14,7 +14,7 @@ from jax import Array
 from jaxtyping import Float
 
 from zoo.core import arguments
-from zoo.core.compiled import compiled
+from zoo.core.jit import jitted
 from zoo.core.registry import operator
 from zoo.ops.math.cases import matmul as cases
 from zoo.templates.gemm import multiply_tiles, product_gradients
@@ -41,11 +41,11 @@ def _flops(input: Array, other: Array) -> int:
 
 
 @operator(family="matrix", reference=matmul_reference, cases=cases.MATMUL, flops=_flops)
-@compiled
+@jitted
 def matmul(
     input: Float[Array, "*#batch m k"], other: Float[Array, "*#batch k n"]
 ) -> Float[Array, "*batch m n"]:
-    r"""The matrix product, over any leading sides that broadcast.
+    r"""The matrix product, over any leading axes that broadcast.
 
     $$C_{ij} = \sum_k A_{ik} B_{kj}$$
 
@@ -57,7 +57,7 @@ def matmul(
         other: [..., k, n], or a vector [k].
 
     Returns:
-        [..., m, n], without the side that a vector lacks.
+        [..., m, n], without the axis that a vector lacks.
 
     Examples:
         >>> zoo.matmul(jnp.ones((2, 3)), jnp.ones((3, 2)))
@@ -68,7 +68,7 @@ def matmul(
     shapes = f"shapes {input.shape} and {other.shape}"
     if input.ndim == 0 or other.ndim == 0:
         raise ValueError(
-            f"matmul needs at least one side in each array, but got {shapes}. Use * for a scalar."
+            f"matmul needs at least one axis in each array, but got {shapes}. Use * for a scalar."
         )
     a = input[None, :] if input.ndim == 1 else input
     b = other[:, None] if other.ndim == 1 else other
@@ -77,7 +77,7 @@ def matmul(
             f"matmul needs as many columns in input as rows in other, but got {shapes}. "
             "Does one of them need transposing?"
         )
-    stack = arguments.broadcast(input=a.shape[:-2], other=b.shape[:-2], what="The leading sides of")
+    stack = arguments.broadcast(input=a.shape[:-2], other=b.shape[:-2], what="The leading axes of")
     if b.ndim == 2:  # many matrices times one is one tall matrix times one, which has larger tiles
         a = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
     columns = other.shape[-1:] if other.ndim > 1 else ()

@@ -1,4 +1,4 @@
-"""Reductions: sum, mean, maximum and log-sum-exp over any sides.
+"""Reductions: sum, mean, maximum and log-sum-exp over any axes.
 
     sum        y = Σ x                                 dx = dy
     mean       y = Σ x / n                             dx = dy / n
@@ -20,25 +20,25 @@ from jax import Array, ShapeDtypeStruct
 from jaxtyping import Float
 
 from zoo.core import arguments
-from zoo.core.compiled import compiled
+from zoo.core.jit import jitted
+from zoo.core.operands import like, reduced_shape
 from zoo.core.registry import operator, per_element
 from zoo.ops.math.cases import reductions as cases
 from zoo.templates.elementwise import map_tiles
 from zoo.templates.reduce import MAX, reduce_tiles
 from zoo.templates.rows import Row, map_rows
-from zoo.templates.sheet import like, reduced_shape
 
 Dims = int | Sequence[int] | None
 
 
 def _axes(input: Array, dim: Dims, axis: Dims) -> tuple[int, ...]:
-    """The sides to reduce, counted from the front. As in PyTorch, naming none means all."""
+    """The axes to reduce, counted from the front. As in PyTorch, naming none means all."""
     dim = arguments.dim_or_axis(dim, axis)
     named = dim if isinstance(dim, tuple | list) else [] if dim is None else [dim]
-    axes = [arguments.dimension(side, input.ndim) for side in named]
+    axes = [arguments.dimension(n, input.ndim) for n in named]
     if len(set(axes)) < len(axes):
-        raise ValueError(f"dim must name each side at most once, but got {dim} for {input.ndim} sides.")
-    return tuple(side for side in range(input.ndim) if side in axes or not axes)
+        raise ValueError(f"dim must name each axis at most once, but got {dim} for {input.ndim} axes.")
+    return tuple(n for n in range(input.ndim) if n in axes or not axes)
 
 
 def _reference(reduce: Callable[..., Array]) -> Callable[..., Array]:
@@ -133,7 +133,7 @@ def as_floats(input: Array, dtype: Any = None) -> Array:
 
 
 @operator(family="maths", reference=sum_reference, cases=cases.SUM, flops=per_element(1))
-@compiled
+@jitted
 def sum(
     input: Float[Array, "*shape"],
     dim: Dims = None,
@@ -143,14 +143,14 @@ def sum(
     axis: Dims = None,
     keepdims: bool | None = None,
 ) -> Float[Array, "*kept"]:
-    r"""Add up the elements along some sides.
+    r"""Add up the elements along some axes.
 
     $$y = \sum_i x_i$$
 
     Args:
         input: Any shape. The sum of no elements is 0.
-        dim: A side or several. `None` or `()` means all.
-        keepdim: Keep the reduced sides, with size 1.
+        dim: An axis or several. `None` or `()` means all.
+        keepdim: Keep the reduced axes, with size 1.
         dtype: Convert the input to this type first.
         axis: Another name for `dim`.
         keepdims: Another name for `keepdim`.
@@ -169,7 +169,7 @@ def sum(
 
 
 @operator(family="maths", reference=mean_reference, cases=cases.SUM, flops=per_element(1))
-@compiled
+@jitted
 def mean(
     input: Float[Array, "*shape"],
     dim: Dims = None,
@@ -179,14 +179,14 @@ def mean(
     axis: Dims = None,
     keepdims: bool | None = None,
 ) -> Float[Array, "*kept"]:
-    r"""Average the elements along some sides.
+    r"""Average the elements along some axes.
 
     $$y = \frac1n \sum_i x_i$$
 
     Args:
         input: Any shape. The mean of no elements is NaN.
-        dim: A side or several. `None` or `()` means all.
-        keepdim: Keep the reduced sides, with size 1.
+        dim: An axis or several. `None` or `()` means all.
+        keepdim: Keep the reduced axes, with size 1.
         dtype: Convert the input to this type first.
         axis: Another name for `dim`.
         keepdims: Another name for `keepdim`.
@@ -197,12 +197,12 @@ def mean(
     """
     input = as_floats(input, dtype)
     axes = _axes(input, dim, axis)
-    y = _sum_over("mean", input.shape, axes, math.prod(input.shape[side] for side in axes), input)
+    y = _sum_over("mean", input.shape, axes, math.prod(input.shape[n] for n in axes), input)
     return y if arguments.keepdim_or_keepdims(keepdim, keepdims) else y.squeeze(axes)
 
 
 @operator(family="maths", reference=amax_reference, cases=cases.AMAX, flops=per_element(1))
-@compiled
+@jitted
 def amax(
     input: Float[Array, "*shape"],
     dim: Dims = None,
@@ -211,15 +211,15 @@ def amax(
     axis: Dims = None,
     keepdims: bool | None = None,
 ) -> Float[Array, "*kept"]:
-    r"""Find the largest element along some sides.
+    r"""Find the largest element along some axes.
 
     $$y = \max_i x_i$$
 
     Args:
-        input: Any shape, but no reduced side may be empty. A NaN gives NaN. Elements that tie for the
+        input: Any shape, but no reduced axis may be empty. A NaN gives NaN. Elements that tie for the
             maximum share its gradient equally.
-        dim: A side or several. `None` or `()` means all.
-        keepdim: Keep the reduced sides, with size 1.
+        dim: An axis or several. `None` or `()` means all.
+        keepdim: Keep the reduced axes, with size 1.
         axis: Another name for `dim`.
         keepdims: Another name for `keepdim`.
 
@@ -229,9 +229,9 @@ def amax(
     """
     arguments.floats(input=input)
     axes = _axes(input, dim, axis)
-    if any(input.shape[side] == 0 for side in axes):
+    if any(input.shape[n] == 0 for n in axes):
         raise ValueError(
-            f"A maximum needs at least one element, but the sides {axes} of shape {input.shape} hold none. "
+            f"A maximum needs at least one element, but the axes {axes} of shape {input.shape} hold none. "
             "Pass a dim that is not empty."
         )
     y = _amax(axes, input)
@@ -239,7 +239,7 @@ def amax(
 
 
 @operator(family="maths", reference=logsumexp_reference, cases=cases.LOGSUMEXP, flops=per_element(4))
-@compiled
+@jitted
 def logsumexp(
     input: Float[Array, "*shape"],
     dim: Dims = None,
@@ -254,8 +254,8 @@ def logsumexp(
 
     Args:
         input: Any shape. A row that is empty or holds only -inf gives -inf.
-        dim: A side or several. `None` or `()` means all.
-        keepdim: Keep the reduced sides, with size 1.
+        dim: An axis or several. `None` or `()` means all.
+        keepdim: Keep the reduced axes, with size 1.
         axis: Another name for `dim`.
         keepdims: Another name for `keepdim`.
 

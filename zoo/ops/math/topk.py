@@ -17,16 +17,18 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Float, Int
 
 from zoo.core import arguments
-from zoo.core.compiled import compiled, vary_together
-from zoo.core.launch import Ids, Operand, Refs
+from zoo.core.call import pallas_call, tiled
+from zoo.core.jit import jitted
+from zoo.core.operands import vary_together
 from zoo.core.registry import operator, per_element
-from zoo.core.target import Target, per_target
-from zoo.core.tiles import load, store
+from zoo.core.target import Target
+from zoo.core.tiles import Axis, load, store
 from zoo.ops.math.cases import topk as cases
-from zoo.templates.fold import fold
 from zoo.templates.reduce import reduce_tiles
 
 _INFINITY, _NAN = 0x7F800000, 0x7FC00000  # the bits of these two in float32
@@ -49,10 +51,12 @@ def topk_reference(
     *,
     axis: int | None = None,
 ) -> TopK:
-    side = next(side for side in (dim, axis, -1) if side is not None)
+    chosen = next(chosen for chosen in (dim, axis, -1) if chosen is not None)
     x = jnp.atleast_1d(input)
-    indices = lax.slice_in_dim(jnp.argsort(x, axis=side, descending=largest, stable=True), 0, k, axis=side)
-    values = jnp.take_along_axis(x, indices, axis=side)
+    indices = lax.slice_in_dim(
+        jnp.argsort(x, axis=chosen, descending=largest, stable=True), 0, k, axis=chosen
+    )
+    values = jnp.take_along_axis(x, indices, axis=chosen)
     return TopK(values, indices) if input.ndim else TopK(values[0], indices[0])
 
 
@@ -83,22 +87,24 @@ def _offer(shortlist: Pair, key: Array, index: Array) -> Pair:
     return jnp.where(replaced, key, keys), jnp.where(replaced, index, indices)
 
 
-def _round(target: Target, x: Array, slots: int, sign: int, taken: Pair) -> list[Array]:
+def _round(x: Array, rows: Axis, columns: Axis, slots: int, sign: int, taken: Pair) -> list[Array]:
     """The values, indices and keys of the `slots` best elements after `taken`, a key and an index a row."""
-    cols = target.split(x.shape[1], target.pick(cpu=1024, tpu=2048, gpu=1024))
-    most_rows = target.pick(cpu=2**13, tpu=2**14, gpu=2**10) // max(cols.tile, slots)
-    rows = target.split(x.shape[0], min(most_rows, target.pick(cpu=1024, tpu=128, gpu=64)))
     shape = (rows.tile, slots)
 
-    def init() -> Pair:
-        # The indices only have to differ from each other and from all real ones.
-        return jnp.full(shape, _LOWEST, jnp.int32), -1 - lax.broadcasted_iota(jnp.int32, shape, 1)
+    def topk_kernel(x_ref: Any, taken_refs: Any, values_ref: Any, indices_ref: Any, keys_ref: Any) -> None:
+        """The last two outputs hold the shortlist. They are put in order at the last step."""
+        i, j = pl.program_id(0), pl.program_id(1)
 
-    def step(ids: Ids, refs: Refs, shortlist: Pair) -> Pair:
-        keys, indices = sign * _to_key(load(refs.x)), cols.positions(ids[1], 1)
-        taken_key, taken_index = refs.taken_key[...], refs.taken_index[...]
+        @pl.when(j == 0)
+        def _() -> None:
+            keys_ref[...] = jnp.full_like(keys_ref, _LOWEST)
+            # The indices only have to differ from each other and from all real ones.
+            indices_ref[...] = -1 - lax.broadcasted_iota(jnp.int32, shape, 1)
+
+        keys, indices = sign * _to_key(load(x_ref)), columns.positions(j, 1)
+        (taken_key, taken_index), shortlist = map(load, taken_refs), (keys_ref[...], indices_ref[...])
         is_left = (keys < taken_key) | ((keys == taken_key) & (indices > taken_index))
-        keys = rows.mask(jnp.where(is_left & (indices < cols.size), keys, _LOWEST), ids[0], 0, _LOWEST)
+        keys = rows.mask(jnp.where(is_left & (indices < columns.size), keys, _LOWEST), i, 0, _LOWEST)
         beats_worst = keys > shortlist[0].min(axis=1, keepdims=True)
         contenders = beats_worst.astype(jnp.int32).sum(axis=1, keepdims=True, dtype=jnp.int32).max()
 
@@ -106,46 +112,47 @@ def _round(target: Target, x: Array, slots: int, sign: int, taken: Pair) -> list
             key, index, rest = _take_best(state[0], indices)
             return rest, _offer(state[1], key, index)
 
-        return lax.fori_loop(jnp.int32(0), jnp.minimum(contenders, slots), admit, (keys, shortlist))[1]
+        _, shortlist = lax.fori_loop(jnp.int32(0), jnp.minimum(contenders, slots), admit, (keys, shortlist))
+        keys_ref[...], indices_ref[...] = shortlist
 
-    def finish(ids: Ids, refs: Refs, shortlist: Pair) -> None:
-        def place(slot: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            key, index, rest = _take_best(state[0], shortlist[1])
-            here = lax.broadcasted_iota(jnp.int32, shape, 1) == slot
-            return rest, jnp.where(here, key, state[1]), jnp.where(here, index, state[2])
+        @pl.when(j == columns.count - 1)
+        def _() -> None:
+            keys, indices = _in_order(keys_ref[...], indices_ref[...])
+            store(values_ref, _from_key(sign * keys))
+            keys_ref[...], indices_ref[...] = keys, indices
 
-        _, keys, indices = lax.fori_loop(jnp.int32(0), jnp.int32(slots), place, (shortlist[0], *shortlist))
-        store(refs.values, _from_key(sign * keys))
-        store(refs.indices, indices)
-        store(refs.keys, keys)
-
-    def by_row(array: Any) -> Operand:
-        return Operand(array, (rows.tile, array.shape[1]), lambda r, c: (r, 0))
-
-    dtypes = {"values": x.dtype, "indices": jnp.int32, "keys": jnp.int32}
-    return fold(
-        target,
-        init,
-        step,
-        finish,
+    per_row = pl.BlockSpec((rows.tile, 1), lambda i, j: (i, 0))
+    return pallas_call(
+        topk_kernel,
+        [ShapeDtypeStruct((rows.size, slots), dtype) for dtype in (x.dtype, jnp.int32, jnp.int32)],
         name="topk",
-        grid=(rows.count, cols.count),
-        over=[1],
-        inputs={
-            "x": Operand(x, (rows.tile, cols.tile), lambda r, c: (r, c)),
-            "taken_key": by_row(taken[0]),
-            "taken_index": by_row(taken[1]),
-        },
-        outputs={name: by_row(ShapeDtypeStruct((rows.size, slots), dtype)) for name, dtype in dtypes.items()},
+        grid=(rows.count, columns.count),
+        in_specs=[pl.BlockSpec((rows.tile, columns.tile), lambda i, j: (i, j)), (per_row, per_row)],
+        out_specs=[pl.BlockSpec(shape, lambda i, j: (i, 0))] * 3,
+        compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel", "arbitrary")),
+    )(x, taken)
+
+
+def _in_order(keys: Array, indices: Array) -> Pair:
+    """The shortlist with its best element first."""
+
+    def place(slot: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        key, index, rest = _take_best(state[0], indices)
+        here = lax.broadcasted_iota(jnp.int32, keys.shape, 1) == slot
+        return rest, jnp.where(here, key, state[1]), jnp.where(here, index, state[2])
+
+    return lax.fori_loop(jnp.int32(0), jnp.int32(keys.shape[1]), place, (keys, keys, indices))[1:]
+
+
+@tiled
+def _in_rounds(target: Target, x: Array, k: int, largest: bool) -> Pair:
+    (slots,) = target.tiles({"slots": k}, cpu=(128,), tpu=(128,), gpu=(128,))
+    rows, columns = target.tiles(
+        {"rows": x.shape[0], "columns": x.shape[1]}, cpu=(8, 1024), tpu=(8, 2048), gpu=(1, 1024), stretch=True
     )
 
-
-@per_target
-def _in_rounds(target: Target, x: Array, k: int, largest: bool) -> Pair:
-    slots = target.split(k, 128)
-
     def one_round(taken: Pair, _: None) -> tuple[Pair, Pair]:
-        values, indices, keys = _round(target, x, slots.tile, 1 if largest else -1, taken)
+        values, indices, keys = _round(x, rows, columns, slots.tile, 1 if largest else -1, taken)
         return (keys[:, -1:], indices[:, -1:]), (values, indices)
 
     _, nothing = vary_together((x, jnp.full((len(x), 1), _HIGHEST, jnp.int32)))
@@ -183,7 +190,7 @@ _topk.defvjp(_topk_saving, _topk_backward)
 
 
 @operator(family="maths", reference=topk_reference, cases=cases.TOPK, flops=per_element(1))
-@compiled
+@jitted
 def topk(
     input: Float[Array, "*shape"],
     k: int,
@@ -193,21 +200,21 @@ def topk(
     *,
     axis: int | None = None,
 ) -> TopK:
-    r"""Find the k largest elements along one side, and their indices.
+    r"""Find the k largest elements along one axis, and their indices.
 
     $$x_{i_1} \ge x_{i_2} \ge \dots \ge x_{i_k} \ge \text{every other } x_j$$
 
     Args:
         input: Any shape. NaN counts as larger than infinity.
-        k: From 0 to the length of the side. The side is read once for every 128 of them, so this is a
+        k: From 0 to the length of the axis. The axis is read once for every 128 of them, so this is a
             slow way to sort a long one.
-        dim: The side to search. Without it, the last.
+        dim: The axis to search. Without it, the last.
         largest: If false, find the smallest, in rising order.
         sorted: If false, any order would do. The results come sorted all the same.
         axis: Another name for `dim`.
 
     Returns:
-        A named tuple (values, indices), each in the input's shape with k on that side.
+        A named tuple (values, indices), each in the input's shape with k on that axis.
 
     Differences from PyTorch:
         The indices are int32. Of equal elements the first comes first, where PyTorch promises no order.
@@ -226,7 +233,7 @@ def topk(
     largest = arguments.flag("largest", largest)
     arguments.flag("sorted", sorted)
     if k > length:
-        raise ValueError(f"k must be at most {length}, the size of side {dim} of {input.shape}, but got {k}.")
+        raise ValueError(f"k must be at most {length}, the size of axis {dim} of {input.shape}, but got {k}.")
     if k == 0 or x.size == 0:
         results = x[..., :k], jnp.zeros((*others, k), jnp.int32)
     else:

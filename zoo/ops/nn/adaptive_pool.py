@@ -4,7 +4,7 @@
 
 Unless m divides n, the windows differ in size and overlap, so no stride describes them. A table of taps
 does. The mean or maximum of a rectangle is that of its rows' means or maxima, so the resampling template
-pools one side at a time.
+pools one axis at a time.
 """
 
 import functools
@@ -19,47 +19,49 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from zoo.core import arguments
-from zoo.core.compiled import compiled
+from zoo.core.jit import jitted
 from zoo.core.registry import operator, per_element
 from zoo.ops.nn.cases import adaptive_pool as cases
-from zoo.templates.resample import Tap, Taps, fold_taps, resample, resample_reference, shrinking_first
+from zoo.templates.resample import Tap, Taps, reduce_taps, resample, resample_reference, shrinking_first
 
 OutputSize = int | Sequence[int | None]
 
 
 def windows(size: int, outputs: int) -> Taps:
-    """The windows along one side, with the weights that average each."""
+    """The windows along one axis, with the weights that average each."""
     j = np.arange(outputs)
     start, stop = j * size // outputs, -(-(j + 1) * size // outputs)
     count = stop - start
     return Taps(size, start, count, np.ones(count.max(initial=1)) / count[:, None])
 
 
-def _sides(input: Array, output_size: Any, layout: str) -> dict[int, Taps]:
+def _taps_by_axis(input: Array, output_size: Any, layout: str) -> dict[int, Taps]:
     """The windows along the height and along the width, by axis."""
     if input.ndim not in (3, 4):
-        raise ValueError(f"input must be an image of 3 sides or a batch of 4, but has shape {input.shape}.")
+        raise ValueError(f"input must be an image of 3 axes or a batch of 4, but has shape {input.shape}.")
     first = input.ndim - (3 if arguments.channels_last(layout, 2) else 2)
     if 0 in input.shape[first : first + 2]:
         raise ValueError(f"input must have a height and a width of at least 1, but has shape {input.shape}.")
     sizes = output_size if isinstance(output_size, tuple | list) else [output_size] * 2
     if len(sizes) != 2 or output_size is None:
         raise ValueError(f"output_size must be one number or a pair (height, width), but got {output_size}.")
-    sides = {}
+    by_axis = {}
     for axis, size in enumerate(sizes, start=first):
         n = input.shape[axis]
-        sides[axis] = windows(n, n if size is None else arguments.whole_number("output_size", size, least=0))
-    return sides
+        by_axis[axis] = windows(
+            n, n if size is None else arguments.whole_number("output_size", size, least=0)
+        )
+    return by_axis
 
 
 def adaptive_avg_pool2d_reference(input: Array, output_size: OutputSize, *, layout: str = "NCHW") -> Array:
-    return resample_reference(input, _sides(input, output_size, layout))
+    return resample_reference(input, _taps_by_axis(input, output_size, layout))
 
 
 def adaptive_max_pool2d_reference(
     input: Array, output_size: OutputSize, return_indices: bool = False, *, layout: str = "NCHW"
 ) -> Array | tuple[Array, Array]:
-    (h, rows), (w, cols) = _sides(input, output_size, layout).items()
+    (h, rows), (w, cols) = _taps_by_axis(input, output_size, layout).items()
     # A short window is filled up by repeating its last pixel.
     i, j = (np.minimum(t.table()[0], (t.start + t.count - 1)[:, None]) for t in (rows, cols))
     index = i[:, None, :, None] * cols.size + j[None, :, None, :]
@@ -94,15 +96,15 @@ def _add_if_won(
     return [totals[0] + jnp.where(winner == tap.output, dy, 0)]
 
 
-def _max_pool(x: Array, sides: Mapping[int, Taps]) -> tuple[Array, Array]:
-    passes = shrinking_first(sides)
-    # An index is row × width + column. Each pass adds the term for its own side.
-    strides = {axis: math.prod(sides[later].size for later in sides if later > axis) for axis in sides}
+def _max_pool(x: Array, by_axis: Mapping[int, Taps]) -> tuple[Array, Array]:
+    passes = shrinking_first(by_axis)
+    # An index is row × width + column. Each pass adds the term for its own axis.
+    strides = {axis: math.prod(by_axis[later].size for later in by_axis if later > axis) for axis in by_axis}
 
     def forward(x: Array) -> tuple[tuple[Array, Array], list[Array]]:
         arrays, indices = [x], []
         for axis, taps in passes:
-            arrays = fold_taps(
+            arrays = reduce_taps(
                 functools.partial(_keep_larger, strides[axis]),
                 *arrays,
                 taps=taps,
@@ -119,7 +121,7 @@ def _max_pool(x: Array, sides: Mapping[int, Taps]) -> tuple[Array, Array]:
         for (axis, taps), index, dtype in zip(
             passes[::-1], indices[::-1], [jnp.float32, dy.dtype], strict=True
         ):
-            (dy,) = fold_taps(
+            (dy,) = reduce_taps(
                 functools.partial(_add_if_won, strides[axis], taps.size),
                 dy,
                 index,
@@ -137,7 +139,7 @@ def _max_pool(x: Array, sides: Mapping[int, Taps]) -> tuple[Array, Array]:
 
 
 @operator(family="pooling", reference=adaptive_avg_pool2d_reference, cases=cases.AVG, flops=per_element(1))
-@compiled
+@jitted
 def adaptive_avg_pool2d(
     input: Float[Array, "*batch channels height width"], output_size: OutputSize, *, layout: str = "NCHW"
 ) -> Float[Array, "*batch channels rows columns"]:
@@ -148,7 +150,7 @@ def adaptive_avg_pool2d(
 
     Args:
         input: [N, C, H, W] or [C, H, W].
-        output_size: One number or (height, width). `None` in the pair keeps that side's size. It may be
+        output_size: One number or (height, width). `None` in the pair keeps that axis's size. It may be
             larger than the input.
         layout: "NHWC" puts the channels last, in the input and the result.
 
@@ -157,12 +159,14 @@ def adaptive_avg_pool2d(
         Array([[[1.5, 4.5, 7.5]]], dtype=float32)
     """
     arguments.floats(input=input)
-    changed = {axis: t for axis, t in _sides(input, output_size, layout).items() if t.outputs != t.size}
+    changed = {
+        axis: t for axis, t in _taps_by_axis(input, output_size, layout).items() if t.outputs != t.size
+    }
     return resample(input, changed, name="adaptive_avg_pool2d")
 
 
 @operator(family="pooling", reference=adaptive_max_pool2d_reference, cases=cases.MAX, flops=per_element(1))
-@compiled
+@jitted
 def adaptive_max_pool2d(
     input: Float[Array, "*batch channels height width"],
     output_size: OutputSize,
@@ -178,7 +182,7 @@ def adaptive_max_pool2d(
     Args:
         input: [N, C, H, W] or [C, H, W]. A window that holds a NaN gives NaN. Of equal pixels, the first
             gets the gradient.
-        output_size: One number or (height, width). `None` in the pair keeps that side's size. It may be
+        output_size: One number or (height, width). `None` in the pair keeps that axis's size. It may be
             larger than the input.
         return_indices: Also give the place of each maximum, as row × W + column.
         layout: "NHWC" puts the channels last, in the input and the results.
@@ -194,5 +198,5 @@ def adaptive_max_pool2d(
         (Array([[[5., 3.]]], dtype=float32), Array([[[1, 3]]], dtype=int32))
     """
     arguments.floats(input=input)
-    values, indices = _max_pool(input, _sides(input, output_size, layout))
+    values, indices = _max_pool(input, _taps_by_axis(input, output_size, layout))
     return (values, indices) if arguments.flag("return_indices", return_indices) else values

@@ -13,21 +13,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxtyping import Float
 
 from zoo.core import arguments
 from zoo.core.cases import Cases
-from zoo.core.compiled import compiled
-from zoo.core.launch import Ids, Refs
+from zoo.core.jit import jitted
 from zoo.core.registry import F, operator
-from zoo.core.target import Target, per_target
-from zoo.core.tiles import store, widen
 from zoo.ops.nn.cases import avg_pool as cases
-from zoo.templates.window import Side, Window, patches
-from zoo.templates.window_arguments import Sizes, from_batch, pooling_flops, pooling_sides, to_batch
-from zoo.templates.window_batches import mapped_over_images
-from zoo.templates.window_sweep import Source, channel_by_channel
+from zoo.templates.windows.arguments import Sizes, from_batch, pooling_flops, pooling_window, to_batch
+from zoo.templates.windows.geometry import Slide, Window, patches
+from zoo.templates.windows.pooling import pool_windows
 
 
 def avg_pool_reference(
@@ -43,81 +40,57 @@ def avg_pool_reference(
     layout: str = "NCHW",
 ) -> Array:
     x = to_batch(input, n, layout)
-    sides = pooling_sides(x, kernel_size, stride, padding, 1, ceil_mode)
+    window = pooling_window(x, kernel_size, stride, padding, 1, ceil_mode)
     counted = jnp.pad(
         jnp.ones((1, 1, *x.shape[2:]), x.dtype),
-        [(0, 0), (0, 0), *((side.padding, side.padding) for side in sides)],
+        [(0, 0), (0, 0), *((slide.padding, slide.padding) for slide in window)],
         constant_values=int(count_include_pad),
     )
-    counts = patches(counted, pooling_sides(counted, kernel_size, stride, 0, 1, ceil_mode)).sum(-1)
-    counts = counts[(..., *(slice(side.outputs) for side in sides))]
-    return from_batch(patches(x, sides).sum(-1) / (divisor_override or counts), input, layout)
+    counts = patches(counted, pooling_window(counted, kernel_size, stride, 0, 1, ceil_mode)).sum(-1)
+    counts = counts[(..., *(slice(slide.outputs) for slide in window))]
+    return from_batch(patches(x, window).sum(-1) / (divisor_override or counts), input, layout)
 
 
 def _divisors(window: Window, count_include_pad: bool, divisor_override: int | None) -> Array:
-    """Each window's divisor, as a batch of images with one channel."""
+    """Each window's divisor, as one image with one channel."""
 
-    def along(side: Side) -> Array:
-        margin = side.padding if count_include_pad else 0
-        start = jnp.arange(side.outputs, dtype=jnp.int32) * side.stride - side.padding
-        return jnp.minimum(start + side.taps, side.inputs + margin) - jnp.maximum(start, -margin)
+    def along(slide: Slide) -> Array:
+        margin = slide.padding if count_include_pad else 0
+        start = jnp.arange(slide.outputs, dtype=jnp.int32) * slide.stride - slide.padding
+        return jnp.minimum(start + slide.taps, slide.inputs + margin) - jnp.maximum(start, -margin)
 
-    if divisor_override:
-        return window.for_each_image(jnp.full(window.each("outputs"), divisor_override, jnp.float32))
-    counts = functools.reduce(jnp.multiply, jnp.ix_(*map(along, window.sides)))
-    return window.for_each_image(counts.astype(jnp.float32))
-
-
-@per_target
-@mapped_over_images
-def _average(target: Target, window: Window, x: Array, divisors: Array) -> Array:
-    sweep, rows = channel_by_channel(target, window, x.shape[1])
-    (y,) = sweep.fold(
-        lambda: jnp.zeros((rows.tile, sweep.positions.tile), jnp.float32),
-        lambda ids, refs, total: sum(map(widen, refs.x), total),
-        lambda ids, refs, total: store(refs.y, total / refs.divisor[...]),
-        name="avg_pool",
-        grid=(rows.count,),
-        sources={"x": Source(sweep.to_line(x), (rows.tile,), lambda c, *_: (c,))},
-        inputs={"divisor": sweep.tiles(sweep.window.outputs_to_line(divisors, 1)[None], 1)},
-        outputs={"y": sweep.tiles(sweep.result(rows.size, dtype=x.dtype), rows.tile)},
-    )
-    return sweep.to_images(y)
-
-
-@per_target
-@mapped_over_images
-def _share_out(target: Target, window: Window, dy: Array, divisors: Array) -> Array:
-    sweep, rows = channel_by_channel(target, window, dy.shape[1], backward=True)
-
-    def step(ids: Ids, refs: Refs, total: Array) -> Array:
-        return sum((widen(gradient) / n for gradient, n in zip(refs.dy, refs.divisor, strict=True)), total)
-
-    (dx,) = sweep.fold(
-        lambda: jnp.zeros((rows.tile, sweep.positions.tile), jnp.float32),
-        step,
-        lambda ids, refs, total: store(refs.dx, total),
-        name="avg_pool_backward",
-        grid=(rows.count,),
-        sources={
-            "dy": Source(sweep.to_line(dy), (rows.tile,), lambda c, *_: (c,)),
-            "divisor": Source(sweep.to_line(divisors, 1), (1,), lambda *_: (0,), 1),
-        },
-        inputs={},
-        outputs={"dx": sweep.tiles(sweep.result(rows.size, dtype=dy.dtype), rows.tile)},
-    )
-    return sweep.to_images(dx)
+    counts = functools.reduce(jnp.multiply, jnp.ix_(*map(along, window))).astype(jnp.float32)[None, None]
+    return jnp.full_like(counts, divisor_override) if divisor_override else counts
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _pool(window: Window, counting: tuple[bool, int | None], x: Array) -> Array:
-    return _average(window, x, _divisors(window, *counting))
+    return pool_windows(
+        lambda totals, divisor, x: [totals[0] + x],
+        window,
+        [(x, 0)],
+        init=[np.float32(0)],
+        dtypes=[x.dtype],
+        per_pixel=_divisors(window, *counting),
+        finish=lambda totals, divisor: [totals[0] / divisor],
+        name="avg_pool",
+    )[0]
 
 
-_pool.defvjp(
-    lambda *args: (_pool(*args), None),
-    lambda window, counting, _, dy: (_share_out(window, dy, _divisors(window, *counting)),),
-)
+def _pool_backward(window: Window, counting: tuple[bool, int | None], _: None, dy: Array) -> tuple[Array]:
+    (dx,) = pool_windows(
+        lambda totals, _, dy, divisor: [totals[0] + dy / divisor],
+        window,
+        [(dy, 0), (_divisors(window, *counting), 1)],
+        init=[np.float32(0)],
+        dtypes=[dy.dtype],
+        backward=True,
+        name="avg_pool_backward",
+    )
+    return (dx,)
+
+
+_pool.defvjp(lambda *args: (_pool(*args), None), _pool_backward)
 
 
 def _avg_pool(
@@ -132,7 +105,7 @@ def _avg_pool(
     if divisor_override is not None and arguments.whole_number("divisor_override", divisor_override) == 0:
         raise ValueError("divisor_override must not be 0. Pass None to divide by each window's size.")
     x = to_batch(input, n, layout)
-    window = Window(len(x), pooling_sides(x, *path))
+    window = pooling_window(x, *path)
     counting = arguments.flag("count_include_pad", count_include_pad), divisor_override
     return from_batch(_pool(window, counting, x), input, layout)
 
@@ -143,7 +116,7 @@ def _declare(n: int, cases: Cases) -> Callable[[F], F]:
 
 
 @_declare(1, cases.AVG_POOL1D)
-@compiled
+@jitted
 def avg_pool1d(
     input: Float[Array, "*batch channels length"],
     kernel_size: Sizes,
@@ -159,7 +132,7 @@ def avg_pool1d(
     $$y_{i} = \frac{1}{n} \sum_{u} x_{si + u - p}$$
 
     Args:
-        input: [batch, channels, length]. The batch side may be left out.
+        input: [batch, channels, length]. The batch axis may be left out.
         kernel_size: The window's size.
         stride: $s$, the step between windows. By default `kernel_size`.
         padding: $p$, the zeros at each end. At most half of `kernel_size`.
@@ -179,7 +152,7 @@ def avg_pool1d(
 
 
 @_declare(2, cases.AVG_POOL2D)
-@compiled
+@jitted
 def avg_pool2d(
     input: Float[Array, "*batch channels height width"],
     kernel_size: Sizes,
@@ -196,8 +169,8 @@ def avg_pool2d(
     $$y_{i,j} = \frac{1}{n} \sum_{u,v} x_{si + u - p,\; sj + v - p}$$
 
     Args:
-        input: [batch, channels, height, width]. The batch side may be left out.
-        kernel_size: The window's size. One number, or one for each side; so are the other sizes.
+        input: [batch, channels, height, width]. The batch axis may be left out.
+        kernel_size: The window's size. One number, or one for each axis; so are the other sizes.
         stride: $s$, the step between windows. By default `kernel_size`.
         padding: $p$, the zeros at each end. At most half of `kernel_size`.
         ceil_mode: Keep a last window that hangs over the end. What hangs beyond the padding never counts.
@@ -218,7 +191,7 @@ def avg_pool2d(
 
 
 @_declare(3, cases.AVG_POOL3D)
-@compiled
+@jitted
 def avg_pool3d(
     input: Float[Array, "*batch channels depth height width"],
     kernel_size: Sizes,
@@ -235,8 +208,8 @@ def avg_pool3d(
     $$y_{i,j,k} = \frac{1}{n} \sum_{u,v,w} x_{si + u - p,\; sj + v - p,\; sk + w - p}$$
 
     Args:
-        input: [batch, channels, depth, height, width]. The batch side may be left out.
-        kernel_size: The window's size. One number, or one for each side; so are the other sizes.
+        input: [batch, channels, depth, height, width]. The batch axis may be left out.
+        kernel_size: The window's size. One number, or one for each axis; so are the other sizes.
         stride: $s$, the step between windows. By default `kernel_size`.
         padding: $p$, the zeros at each end. At most half of `kernel_size`.
         ceil_mode: Keep a last window that hangs over the end. What hangs beyond the padding never counts.

@@ -20,18 +20,18 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from zoo.core import arguments
-from zoo.core.compiled import compiled
+from zoo.core.jit import jitted
+from zoo.core.operands import like
 from zoo.core.registry import operator, per_element
 from zoo.ops.nn.cases import channel_norm as cases
 from zoo.ops.nn.norm import Norm, normalize
 from zoo.templates.elementwise import apply_elementwise, map_tiles
-from zoo.templates.reduce import reduce_tiles
-from zoo.templates.sheet import like
+from zoo.templates.reduce import sum_over
 
 
-def _along(side: int, x: Array, values: Any) -> Any:
-    """A value for each channel, or None, shaped to broadcast along one side of `x`."""
-    return None if values is None else values.reshape(len(values), *[1] * (x.ndim - 1 - side))
+def _along(dim: int, x: Array, values: Any) -> Any:
+    """A value for each channel, or None, shaped to broadcast along one axis of `x`."""
+    return None if values is None else values.reshape(len(values), *[1] * (x.ndim - 1 - dim))
 
 
 def batch_norm_reference(
@@ -51,8 +51,8 @@ def batch_norm_reference(
     mean, variance = stats = lax.stop_gradient((running_mean, running_var))
     if input.size == 0:
         return (input, *stats) if return_stats else input
-    side = -1 if layout.endswith("C") else 1
-    x = jnp.moveaxis(input, side, -1)
+    dim = -1 if layout.endswith("C") else 1
+    x = jnp.moveaxis(input, dim, -1)
     if training:
         axes = tuple(range(int(each_image), x.ndim - 1))
         mean, variance = x.mean(axes, keepdims=True), x.var(axes, keepdims=True)
@@ -65,7 +65,7 @@ def batch_norm_reference(
     y = (x - mean) / jnp.sqrt(variance + eps) * (1 if weight is None else weight) + (
         0 if bias is None else bias
     )
-    y = jnp.moveaxis(y, -1, side)
+    y = jnp.moveaxis(y, -1, dim)
     return (y, *lax.stop_gradient(stats)) if return_stats else y
 
 
@@ -85,12 +85,12 @@ def group_norm_reference(
     *,
     layout: str = "NCHW",
 ) -> Array:
-    side = -1 if layout.endswith("C") else 1
-    x = jnp.moveaxis(input, side, 1)
+    dim = -1 if layout.endswith("C") else 1
+    x = jnp.moveaxis(input, dim, 1)
     rows = x.reshape(len(x), num_groups, math.prod(x.shape[1:]) // num_groups)
     rows = (rows - rows.mean(-1, keepdims=True)) / jnp.sqrt(rows.var(-1, keepdims=True) + eps)
     y = jnp.moveaxis(rows.reshape(x.shape), 1, -1)
-    return jnp.moveaxis(y * (1 if weight is None else weight) + (0 if bias is None else bias), -1, side)
+    return jnp.moveaxis(y * (1 if weight is None else weight) + (0 if bias is None else bias), -1, dim)
 
 
 def _with_running_stats(norm: Norm, x: Array, mean: Array, variance: Array, weight: Any, bias: Any) -> Array:
@@ -109,7 +109,7 @@ def _moved_towards(old: Array, new: Array, momentum: float, *, correction: float
     images = len(new)
     new = lax.stop_gradient(new).reshape(images, len(old))
     if images > 1:
-        new = reduce_tiles(lambda tile: tile, new, axes=[0], name=f"{name}_sum")
+        new = sum_over(new, [0], name=f"{name}_sum")
 
     def update(old: Array, total: Array) -> Array:
         return (1 - momentum) * old + momentum * correction / images * total
@@ -118,13 +118,13 @@ def _moved_towards(old: Array, new: Array, momentum: float, *, correction: float
 
 
 def _norm_with_stats(
-    norm: Norm, side: int, x: Array, stats: Any, weight: Any, bias: Any, momentum: float, training: bool
+    norm: Norm, dim: int, x: Array, stats: Any, weight: Any, bias: Any, momentum: float, training: bool
 ) -> tuple[Array, Any, Any]:
-    """Batch or instance normalization with the channels on `side`, and the running statistics after it."""
+    """Batch or instance normalization with the channels on `dim`, and the running statistics after it."""
     running_mean, running_var = lax.stop_gradient(stats)
-    weight, bias = _along(side, x, weight), _along(side, x, bias)
+    weight, bias = _along(dim, x, weight), _along(dim, x, bias)
     if not training:
-        mean, variance = _along(side, x, running_mean), _along(side, x, running_var)
+        mean, variance = _along(dim, x, running_mean), _along(dim, x, running_var)
         return _with_running_stats(norm, x, mean, variance, weight, bias), running_mean, running_var
 
     y, mean, variance = normalize(norm, x, weight, bias)
@@ -141,23 +141,23 @@ def _norm_with_stats(
     )
 
 
-def _channel_side(input: Array, layout: str, **per_channel: Array | None) -> int:
-    """Check the arrays, and say which side of the input holds the channels."""
+def _channel_axis(input: Array, layout: str, **per_channel: Array | None) -> int:
+    """Check the arrays, and say which axis of the input holds the channels."""
     arguments.floats(input=input)
     arguments.optional_floats(**per_channel)
     if input.ndim < 2:
         raise ValueError(
-            f"input must have a batch side and a channel side, but has shape {input.shape}. "
+            f"input must have a batch axis and a channel axis, but has shape {input.shape}. "
             "For a batch of one, pass input[None]."
         )
-    side = input.ndim - 1 if arguments.channels_last(layout, input.ndim - 2) else 1
+    dim = input.ndim - 1 if arguments.channels_last(layout, input.ndim - 2) else 1
     for name, values in per_channel.items():
-        if values is not None and values.shape != (input.shape[side],):
+        if values is not None and values.shape != (input.shape[dim],):
             raise ValueError(
-                f"{name} must have one value a channel, shape ({input.shape[side]},), but has shape "
-                f"{values.shape}. With layout={layout!r} the channels are side {side} of {input.shape}."
+                f"{name} must have one value a channel, shape ({input.shape[dim]},), but has shape "
+                f"{values.shape}. With layout={layout!r} the channels are axis {dim} of {input.shape}."
             )
-    return side
+    return dim
 
 
 def _check_stats(norm: Norm, input: Array, stats: tuple[Any, Any], switch: str, training: bool) -> None:
@@ -187,7 +187,7 @@ def _batch_norm_flops(input: Array, *args: Any, training: bool = False, **_: Any
 @operator(
     family="normalization", reference=batch_norm_reference, cases=cases.BATCH_NORM, flops=_batch_norm_flops
 )
-@compiled
+@jitted
 def batch_norm(
     input: Float[Array, "batch channels *pixels"],
     running_mean: Float[Array, "channels"] | None,
@@ -235,20 +235,20 @@ def batch_norm(
     arguments.floats(input=input)
     if input.shape == (0,):  # an empty batch, which has lost its other axes as `jnp.array([])` has
         return (input, *stats) if arguments.flag("return_stats", return_stats) else input
-    side = _channel_side(input, layout, running_mean=stats[0], running_var=stats[1], weight=weight, bias=bias)
-    norm = Norm("batch_norm", tuple(n for n in range(input.ndim) if n != side), arguments.number("eps", eps))
+    dim = _channel_axis(input, layout, running_mean=stats[0], running_var=stats[1], weight=weight, bias=bias)
+    norm = Norm("batch_norm", tuple(n for n in range(input.ndim) if n != dim), arguments.number("eps", eps))
     _check_stats(norm, input, stats, "training", training)
     if eps < 0 or (training and eps == 0):
         raise ValueError(f"eps must be positive, or 0 at inference, but got {eps}. The default is 1e-5.")
     momentum = arguments.number("momentum", momentum)
-    results = _norm_with_stats(norm, side, input, stats, weight, bias, momentum, training)
+    results = _norm_with_stats(norm, dim, input, stats, weight, bias, momentum, training)
     return results if arguments.flag("return_stats", return_stats) else results[0]
 
 
 @operator(
     family="normalization", reference=instance_norm_reference, cases=cases.INSTANCE_NORM, flops=per_element(7)
 )
-@compiled
+@jitted
 def instance_norm(
     input: Float[Array, "batch channels *pixels"],
     running_mean: Float[Array, "channels"] | None = None,
@@ -294,19 +294,19 @@ def instance_norm(
           [ 1. -1.]]]
     """
     stats = running_mean, running_var
-    side = _channel_side(input, layout, running_mean=stats[0], running_var=stats[1], weight=weight, bias=bias)
-    pixels = tuple(n for n in range(1, input.ndim) if n != side)
+    dim = _channel_axis(input, layout, running_mean=stats[0], running_var=stats[1], weight=weight, bias=bias)
+    pixels = tuple(n for n in range(1, input.ndim) if n != dim)
     norm = Norm("instance_norm", pixels, arguments.number("eps", eps))
     _check_stats(norm, input, stats, "use_input_stats", use_input_stats)
     momentum = arguments.number("momentum", momentum)
-    results = _norm_with_stats(norm, side, input, stats, weight, bias, momentum, use_input_stats)
+    results = _norm_with_stats(norm, dim, input, stats, weight, bias, momentum, use_input_stats)
     return results if arguments.flag("return_stats", return_stats) else results[0]
 
 
 @operator(
     family="normalization", reference=group_norm_reference, cases=cases.GROUP_NORM, flops=per_element(7)
 )
-@compiled
+@jitted
 def group_norm(
     input: Float[Array, "batch channels *pixels"],
     num_groups: int,
@@ -336,17 +336,17 @@ def group_norm(
         >>> print(zoo.group_norm(jnp.array([[1.0, 3.0, 50.0, 10.0]]), 2).round())
         [[-1.  1.  1. -1.]]
     """
-    side = _channel_side(input, layout, weight=weight, bias=bias)
+    dim = _channel_axis(input, layout, weight=weight, bias=bias)
     groups = arguments.whole_number("num_groups", num_groups, least=1)
-    if input.shape[side] % groups:
+    if input.shape[dim] % groups:
         raise ValueError(
-            f"num_groups must divide the number of channels, but got {groups} groups for {input.shape[side]} "
-            f"channels. With layout={layout!r} the channels are side {side} of the input, {input.shape}."
+            f"num_groups must divide the number of channels, but got {groups} groups for {input.shape[dim]} "
+            f"channels. With layout={layout!r} the channels are axis {dim} of the input, {input.shape}."
         )
     # With the channels last, a group would be a few elements of every pixel: too narrow for a tile.
-    x = jnp.moveaxis(input, side, 1)
+    x = jnp.moveaxis(input, dim, 1)
     grouped = (groups, x.shape[1] // groups)
     weight, bias = (None if p is None else p.reshape(*grouped, 1) for p in (weight, bias))
     norm = Norm("group_norm", (2, 3), arguments.number("eps", eps))
     y = normalize(norm, x.reshape(len(x), *grouped, math.prod(x.shape[2:])), weight, bias)[0]
-    return jnp.moveaxis(y.reshape(x.shape), 1, side)
+    return jnp.moveaxis(y.reshape(x.shape), 1, dim)

@@ -6,7 +6,7 @@ The sum is over the taps t of the window and the input channels c of o's group. 
 library the window is not flipped, so a mathematician would say cross-correlation.
 
 This file has the reference, the gradient rule and the public functions. The kernels are in
-`zoo.ops.nn.conv_kernels`, and `zoo.templates.window` explains how any image becomes a line for them.
+conv_kernels.py, and those for one channel a group in conv_depthwise.py.
 """
 
 import functools
@@ -19,18 +19,18 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from zoo.core import arguments
-from zoo.core.compiled import compiled
+from zoo.core.jit import jitted
 from zoo.core.registry import operator
+from zoo.ops.nn import conv_depthwise, conv_kernels
 from zoo.ops.nn.cases import conv as cases
-from zoo.ops.nn.conv_kernels import convolve, weight_gradient
 from zoo.templates.reduce import sum_like
-from zoo.templates.window import Side, Window, patches
-from zoo.templates.window_arguments import Sizes, from_batch, per_side, slide, to_batch
+from zoo.templates.windows.arguments import Sizes, from_batch, per_axis, slide, to_batch
+from zoo.templates.windows.geometry import Window, patches
 
 
-def _sides(x: Array, weight: Array, stride: Sizes, padding: Sizes | str, dilation: Sizes) -> tuple[Side, ...]:
+def _window(x: Array, weight: Array, stride: Sizes, padding: Sizes | str, dilation: Sizes) -> Window:
     n, taps = x.ndim - 2, weight.shape[2:]
-    strides, dilations = per_side("stride", stride, n, least=1), per_side("dilation", dilation, n, least=1)
+    strides, dilations = per_axis("stride", stride, n, least=1), per_axis("dilation", dilation, n, least=1)
     if isinstance(padding, str):
         arguments.one_of("padding", padding, ("same", "valid"))
     if padding == "same":
@@ -41,7 +41,7 @@ def _sides(x: Array, weight: Array, stride: Sizes, padding: Sizes | str, dilatio
         reaches = [(k - 1) * d for k, d in zip(taps, dilations, strict=True)]
         before, after = tuple(r // 2 for r in reaches), tuple(r - r // 2 for r in reaches)
     else:
-        before = after = per_side("padding", 0 if padding == "valid" else padding, n, least=0)
+        before = after = per_axis("padding", 0 if padding == "valid" else padding, n, least=0)
     return tuple(map(slide, x.shape[2:], taps, strides, dilations, before, after))
 
 
@@ -50,9 +50,9 @@ def by_group(weight: Array, groups: int) -> Array:
     return weight.reshape(groups, len(weight) // groups, weight.shape[1], math.prod(weight.shape[2:]))
 
 
-def as_column(bias: Array, sides: int) -> Array:
-    """A bias that broadcasts over [batch, channels, *spatial sides]."""
-    return bias.reshape(len(bias), *[1] * sides)
+def as_column(bias: Array, ndim: int) -> Array:
+    """A bias that broadcasts over [batch, channels, *spatial axes]."""
+    return bias.reshape(len(bias), *[1] * ndim)
 
 
 def conv_reference(
@@ -68,7 +68,7 @@ def conv_reference(
 ) -> Array:
     n = weight.ndim - 2
     x = to_batch(input, n, layout)
-    windows = patches(x, _sides(x, weight, stride, padding, dilation))
+    windows = patches(x, _window(x, weight, stride, padding, dilation))
     windows = windows.reshape(len(x), groups, weight.shape[1], *windows.shape[2:])
     y = lax.collapse(jnp.einsum("ngc...t,goct->ngo...", windows, by_group(weight, groups)), 1, 3)
     return from_batch(y if bias is None else y + as_column(bias, n), input, layout)
@@ -79,16 +79,30 @@ def convolution(
     name: str, window: Window, transposed: bool, x: Array, weight: Array, bias: Array | None
 ) -> Array:
     """A convolution or its transpose. Each is the other's gradient with respect to `x`."""
-    return convolve(window, x, weight, bias, backward=transposed, name=name)
+    weight = weight.swapaxes(1, 2) if transposed else weight
+    if x.size == 0 or weight.size == 0:  # there is no tile to read, so at most the bias is left
+        sizes = (slide.inputs if transposed else slide.outputs for slide in window)
+        rest = 0 if bias is None else as_column(bias, len(window))
+        return jnp.full_like(x, rest, shape=(len(x), math.prod(weight.shape[:2]), *sizes))
+    return _kernels(weight).convolve(window, x, weight, bias, backward=transposed, name=name)
+
+
+def _kernels(weight: Array) -> Any:
+    groups, outputs, inputs, _ = weight.shape
+    return conv_depthwise if groups > 1 and outputs == inputs == 1 else conv_kernels
 
 
 def _convolution_backward(
     name: str, window: Window, transposed: bool, saved: tuple[Array, Array, Array | None], dy: Array
 ) -> tuple[Array, Array, Array | None]:
     x, weight, bias = saved
-    dx = convolve(window, dy, weight, None, backward=not transposed, name=f"{name}_backward_input")
+    dx = convolution(f"{name}_backward_input", window, not transposed, dy, weight, None)
     ends = (dy, x) if transposed else (x, dy)
-    d_weight = weight_gradient(window, *ends, weight.shape, name=f"{name}_backward_weight")
+    d_weight = jnp.zeros_like(weight)
+    if x.size and weight.size:
+        d_weight = _kernels(weight).weight_gradient(
+            window, *ends, groups=len(weight), name=f"{name}_backward_weight"
+        )
     if bias is None:
         return dx, d_weight, None
     d_bias = sum_like(as_column(bias, dy.ndim - 2), lambda dy: dy, dy, name=f"{name}_backward_bias")
@@ -105,7 +119,7 @@ def check_weights(x: Array, weight: Array, bias: Array | None, groups: int, *, t
     first, second = ("in_channels", "out_channels") if transposed else ("out_channels", "in_channels")
     if weight.ndim != x.ndim or 0 in weight.shape[2:]:
         raise ValueError(
-            f"weight must be [{first}, {second} / groups, *kernel] with {x.ndim - 2} kernel sides, none of "
+            f"weight must be [{first}, {second} / groups, *kernel] with {x.ndim - 2} kernel axes, none of "
             f"them empty, but has shape {weight.shape}."
         )
     if len(weight) % groups:
@@ -124,20 +138,12 @@ def check_weights(x: Array, weight: Array, bias: Array | None, groups: int, *, t
 
 
 def _conv(
-    n: int,
-    input: Array,
-    weight: Array,
-    bias: Array | None,
-    stride: Sizes,
-    padding: Sizes | str,
-    dilation: Sizes,
-    groups: int,
-    layout: str,
+    n: int, input: Array, weight: Array, bias: Array | None, path: Any, groups: int, layout: str
 ) -> Array:
     arguments.floats(input=input, weight=weight)
     x = to_batch(input, n, layout)
     check_weights(x, weight, bias, groups, transposed=False)
-    window = Window(len(x), _sides(x, weight, stride, padding, dilation))
+    window = _window(x, weight, *path)
     return from_batch(
         convolution(f"conv{n}d", window, False, x, by_group(weight, groups), bias), input, layout
     )
@@ -160,9 +166,9 @@ def _xla_conv(
     widths: Any = (
         padding.upper()
         if isinstance(padding, str)
-        else [(p, p) for p in per_side("padding", padding, n, least=0)]
+        else [(p, p) for p in per_axis("padding", padding, n, least=0)]
     )
-    strides, dilations = per_side("stride", stride, n, least=1), per_side("dilation", dilation, n, least=1)
+    strides, dilations = per_axis("stride", stride, n, least=1), per_axis("dilation", dilation, n, least=1)
     y = lax.conv_general_dilated(x, weight, strides, widths, None, dilations, feature_group_count=groups)
     return from_batch(y if bias is None else y + as_column(bias, n), input, layout)
 
@@ -178,7 +184,7 @@ _declare = functools.partial(
 
 
 @_declare(cases=cases.CONV1D)
-@compiled
+@jitted
 def conv1d(
     input: Float[Array, "*batch in_channels length"],
     weight: Float[Array, "out_channels in_per_group kernel_length"],
@@ -195,7 +201,7 @@ def conv1d(
     $$y_{o,i} = b_o + \sum_{c,u} W_{o,c,u} \, x_{c,\; si + du - p}$$
 
     Args:
-        input: [batch, in_channels, length]. The batch side may be left out.
+        input: [batch, in_channels, length]. The batch axis may be left out.
         weight: [out_channels, in_channels / groups, kernel_length].
         bias: [out_channels].
         stride: $s$, the step between windows.
@@ -206,18 +212,18 @@ def conv1d(
         layout: `"NLC"` if the input and the result have their channels last. The weight does not change.
 
     Returns:
-        [batch, out_channels, length], where a side of $n$ with $k$ taps has become
+        [batch, out_channels, length], where an axis of $n$ with $k$ taps has become
         $\lfloor (n + 2p - d(k - 1) - 1) / s \rfloor + 1$.
 
     Examples:
         >>> zoo.conv1d(jnp.array([[1.0, 4.0, 9.0, 16.0]]), jnp.array([[[-1.0, 1.0]]]))
         Array([[3., 5., 7.]], dtype=float32)
     """
-    return _conv(1, input, weight, bias, stride, padding, dilation, groups, layout)
+    return _conv(1, input, weight, bias, (stride, padding, dilation), groups, layout)
 
 
 @_declare(cases=cases.CONV2D)
-@compiled
+@jitted
 def conv2d(
     input: Float[Array, "*batch in_channels height width"],
     weight: Float[Array, "out_channels in_per_group kernel_height kernel_width"],
@@ -234,10 +240,10 @@ def conv2d(
     $$y_{o,i,j} = b_o + \sum_{c,u,v} W_{o,c,u,v} \, x_{c,\; si + du - p,\; sj + dv - p}$$
 
     Args:
-        input: [batch, in_channels, height, width]. The batch side may be left out.
+        input: [batch, in_channels, height, width]. The batch axis may be left out.
         weight: [out_channels, in_channels / groups, kernel_height, kernel_width].
         bias: [out_channels].
-        stride: $s$, the step between windows. One number, or one for each side; so are the next two.
+        stride: $s$, the step between windows. One number, or one for each axis; so are the next two.
         padding: $p$, the zeros at each end. `"valid"` is none, and `"same"` keeps the input's size.
         dilation: $d$, the step between a window's taps.
         groups: Splits the channels into groups that do not mix. With `in_channels` groups the convolution
@@ -245,7 +251,7 @@ def conv2d(
         layout: `"NHWC"` if the input and the result have their channels last. The weight does not change.
 
     Returns:
-        [batch, out_channels, height, width], where a side of $n$ with $k$ taps has become
+        [batch, out_channels, height, width], where an axis of $n$ with $k$ taps has become
         $\lfloor (n + 2p - d(k - 1) - 1) / s \rfloor + 1$.
 
     Examples:
@@ -254,11 +260,11 @@ def conv2d(
                 [6., 9., 6.],
                 [4., 6., 4.]]], dtype=float32)
     """
-    return _conv(2, input, weight, bias, stride, padding, dilation, groups, layout)
+    return _conv(2, input, weight, bias, (stride, padding, dilation), groups, layout)
 
 
 @_declare(cases=cases.CONV3D)
-@compiled
+@jitted
 def conv3d(
     input: Float[Array, "*batch in_channels depth height width"],
     weight: Float[Array, "out_channels in_per_group kernel_depth kernel_height kernel_width"],
@@ -275,10 +281,10 @@ def conv3d(
     $$y_{o,i,j,k} = b_o + \sum_{c,u,v,w} W_{o,c,u,v,w} \, x_{c,\; si + du - p,\; sj + dv - p,\; sk + dw - p}$$
 
     Args:
-        input: [batch, in_channels, depth, height, width]. The batch side may be left out.
+        input: [batch, in_channels, depth, height, width]. The batch axis may be left out.
         weight: [out_channels, in_channels / groups, kernel_depth, kernel_height, kernel_width].
         bias: [out_channels].
-        stride: $s$, the step between windows. One number, or one for each side; so are the next two.
+        stride: $s$, the step between windows. One number, or one for each axis; so are the next two.
         padding: $p$, the zeros at each end. `"valid"` is none, and `"same"` keeps the input's size.
         dilation: $d$, the step between a window's taps.
         groups: Splits the channels into groups that do not mix. With `in_channels` groups the convolution
@@ -286,11 +292,11 @@ def conv3d(
         layout: `"NDHWC"` if the input and the result have their channels last. The weight does not change.
 
     Returns:
-        [batch, out_channels, depth, height, width], where a side of $n$ with $k$ taps has become
+        [batch, out_channels, depth, height, width], where an axis of $n$ with $k$ taps has become
         $\lfloor (n + 2p - d(k - 1) - 1) / s \rfloor + 1$.
 
     Examples:
         >>> zoo.conv3d(jnp.ones((1, 2, 2, 4)), jnp.ones((1, 1, 2, 2, 2)), stride=2)
         Array([[[[8., 8.]]]], dtype=float32)
     """
-    return _conv(3, input, weight, bias, stride, padding, dilation, groups, layout)
+    return _conv(3, input, weight, bias, (stride, padding, dilation), groups, layout)

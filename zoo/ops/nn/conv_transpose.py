@@ -4,7 +4,7 @@
 
 A convolution is a linear map, and this is that map's transpose: its backward pass, used as a layer. Where a
 stride shrinks an image, the transpose enlarges it. So it has no kernel of its own. It runs those of
-`zoo.ops.nn.conv_kernels` with the two directions exchanged.
+conv_kernels.py with the two directions exchanged.
 
 Each phase of the result visits only its own taps, so no work goes into the zeros that the textbook
 picture puts between the input's pixels.
@@ -19,20 +19,20 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from zoo.core import arguments
-from zoo.core.compiled import compiled
+from zoo.core.jit import jitted
 from zoo.core.registry import operator
 from zoo.ops.nn.cases import conv_transpose as cases
 from zoo.ops.nn.conv import as_column, by_group, check_weights, convolution
-from zoo.templates.window import Side, Window
-from zoo.templates.window_arguments import Sizes, from_batch, per_side, to_batch
+from zoo.templates.windows.arguments import Sizes, from_batch, per_axis, to_batch
+from zoo.templates.windows.geometry import Slide, Window
 
 
-def _sides(
+def _window(
     x: Array, weight: Array, stride: Sizes, padding: Sizes, output_padding: Sizes, dilation: Sizes
-) -> tuple[Side, ...]:
+) -> Window:
     """The path of the convolution that is transposed. Its *outputs* are this operator's input."""
 
-    def side(size: int, taps: int, stride: int, dilation: int, padding: int, extra: int) -> Side:
+    def along(size: int, taps: int, stride: int, dilation: int, padding: int, extra: int) -> Slide:
         if extra >= max(stride, dilation):
             raise ValueError(
                 f"output_padding must be smaller than stride or dilation, but got {extra} with "
@@ -44,11 +44,11 @@ def _sides(
                 f"padding is cut from both ends of the result, so it must be less than half of {whole}, "
                 f"but got {padding}."
             )
-        return Side(whole - 2 * padding, size, taps, stride, dilation, padding)
+        return Slide(whole - 2 * padding, size, taps, stride, dilation, padding)
 
-    steps = per_side("stride", stride, 2, least=1), per_side("dilation", dilation, 2, least=1)
-    pads = per_side("padding", padding, 2, least=0), per_side("output_padding", output_padding, 2, least=0)
-    return tuple(map(side, x.shape[2:], weight.shape[2:], *steps, *pads))
+    steps = per_axis("stride", stride, 2, least=1), per_axis("dilation", dilation, 2, least=1)
+    pads = per_axis("padding", padding, 2, least=0), per_axis("output_padding", output_padding, 2, least=0)
+    return tuple(map(along, x.shape[2:], weight.shape[2:], *steps, *pads))
 
 
 def conv_transpose2d_reference(
@@ -64,7 +64,7 @@ def conv_transpose2d_reference(
     layout: str = "NCHW",
 ) -> Array:
     x = to_batch(input, 2, layout)
-    down, across = _sides(x, weight, stride, padding, output_padding, dilation)
+    down, across = _window(x, weight, stride, padding, output_padding, dilation)
     x = x.reshape(len(x), groups, len(weight) // groups, *x.shape[2:])
     filters = weight.reshape(groups, len(weight) // groups, *weight.shape[1:])
     stamps = lax.collapse(jnp.einsum("ngcij,gcouv->ngoiujv", x, filters), 1, 3)
@@ -82,7 +82,7 @@ def _flops(input: Array, weight: Array, *_: Any, **__: Any) -> int:
 @operator(
     family="convolution", reference=conv_transpose2d_reference, cases=cases.CONV_TRANSPOSE2D, flops=_flops
 )
-@compiled
+@jitted
 def conv_transpose2d(
     input: Float[Array, "*batch in_channels height width"],
     weight: Float[Array, "in_channels out_per_group kernel_height kernel_width"],
@@ -100,10 +100,10 @@ def conv_transpose2d(
     $$y_{o,\; si + du - p,\; sj + dv - p} \mathrel{+}= \sum_c W_{c,o,u,v} \, x_{c,i,j}$$
 
     Args:
-        input: [batch, in_channels, height, width]. The batch side may be left out.
+        input: [batch, in_channels, height, width]. The batch axis may be left out.
         weight: [in_channels, out_channels / groups, kernel_height, kernel_width].
         bias: [out_channels].
-        stride: $s$, the step between stamps. One number, or one for each side; so are the other sizes.
+        stride: $s$, the step between stamps. One number, or one for each axis; so are the other sizes.
         padding: $p$, the elements cut from each end of the result.
         output_padding: $q$, the elements added to the far end. Less than `stride` or `dilation`.
         groups: Splits the channels into groups that do not mix.
@@ -111,7 +111,7 @@ def conv_transpose2d(
         layout: `"NHWC"` if the input and the result have their channels last. The weight does not change.
 
     Returns:
-        [batch, out_channels, height, width], where a side of $n$ with $k$ taps has become
+        [batch, out_channels, height, width], where an axis of $n$ with $k$ taps has become
         $(n - 1)s + d(k - 1) + 1 - 2p + q$.
 
     Examples:
@@ -122,6 +122,6 @@ def conv_transpose2d(
     arguments.floats(input=input, weight=weight)
     x = to_batch(input, 2, layout)
     check_weights(x, weight, bias, groups, transposed=True)
-    window = Window(len(x), _sides(x, weight, stride, padding, output_padding, dilation))
+    window = _window(x, weight, stride, padding, output_padding, dilation)
     y = convolution("conv_transpose2d", window, True, x, by_group(weight, groups), bias)
     return from_batch(y, input, layout)

@@ -10,30 +10,31 @@ a few numbers for each row. With m the row's maximum,
 
     loss = Σ q (m − x) + (Σ q) log Σ exp(x − m)
 
-The kernel folds over tiles of classes with the largest logit so far in place of m. When a tile raises it,
-the sums are corrected: this is the online softmax that flash attention uses too.
+The kernel walks through the tiles of classes with the largest logit so far in place of m. When a tile raises
+it, the sums are corrected: this is the online softmax that flash attention uses too.
 """
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Float, Int
 
 from zoo.core import arguments
-from zoo.core.compiled import compiled, is_array, vary_together
-from zoo.core.launch import Ids, Refs
+from zoo.core.call import pallas_call, tiled
+from zoo.core.jit import jitted
+from zoo.core.operands import is_array, like, reduced_shape, vary_together
 from zoo.core.registry import operator, per_element
-from zoo.core.target import Target, per_target
+from zoo.core.target import Target
 from zoo.ops.nn.cases import cross_entropy as cases
+from zoo.templates.broadcasting import Layout, broadcast_spec, for_each_matrix, load_all
 from zoo.templates.elementwise import map_tiles
-from zoo.templates.fold import fold
-from zoo.templates.reduce import MAX, SUM, reduce_tiles, sum_like
-from zoo.templates.sheet import Layout, Sheet, like, load_inputs, reduced_shape, restore, store_outputs
+from zoo.templates.reduce import MAX, SUM, Reduction, sum_like, sum_over
 
 
 def cross_entropy_reference(
@@ -46,19 +47,16 @@ def cross_entropy_reference(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> Array:
-    side = min(1, input.ndim - 1)
-    log_p = jax.nn.log_softmax(jnp.moveaxis(input, side, -1))
+    axis = min(1, input.ndim - 1)
+    log_p = jax.nn.log_softmax(jnp.moveaxis(input, axis, -1))
     classes = log_p.shape[-1]
     weight = jnp.ones(classes) if weight is None else weight
     if _is_soft(target):
-        t, counts, ignored = jnp.moveaxis(target, side, -1), jnp.ones(log_p.shape[:-1]), jnp.array(False)
+        t, counts, ignored = jnp.moveaxis(target, axis, -1), jnp.ones(log_p.shape[:-1]), jnp.array(False)
     else:
         target = target.reshape(log_p.shape[:-1])
-        t, weight, ignored = (
-            jax.nn.one_hot(target, classes),
-            lax.stop_gradient(weight),
-            target == ignore_index,
-        )
+        t, ignored = jax.nn.one_hot(target, classes), target == ignore_index
+        weight = lax.stop_gradient(weight)
         counts = jnp.where(ignored, 0, (weight * t).sum(-1))
     q = weight * ((1 - label_smoothing) * t + label_smoothing / classes)
     losses = jnp.where(ignored, 0, -(q * jnp.where((q == 0) & jnp.isinf(log_p), 0, log_p)).sum(-1))
@@ -73,7 +71,7 @@ def _is_soft(labels: Array) -> bool:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Loss:
+class Loss:
     """The options, and the arithmetic on tiles that both directions share."""
 
     classes: int
@@ -90,76 +88,83 @@ class _Loss:
         return value if _is_soft(labels) else jnp.where(labels == self.ignore_index, 0, value)
 
 
-class _Sums(NamedTuple):
-    """What a row keeps of the classes seen so far."""
-
-    top: Array  # m, the largest logit
-    exp: Array  # Σ exp(x − m)
-    gap: Array  # Σ q (m − x)
-    mass: Array  # Σ q
-    share: Array  # the target class's weight: what the row counts for in a mean
-
-
 def _times(q: Array, value: Array) -> Array:
     """q × value, in which a class that is not wanted adds nothing, even if its logit is -inf."""
     return jnp.where(q == 0, 0, q * value)
 
 
-@per_target
-def _row_losses(target: Target, loss: _Loss, *arrays: Array) -> list[Array]:
+@tiled
+def _row_losses(target: Target, loss: Loss, *arrays: Array) -> list[Array]:
     """From logits, labels, class numbers and weights: each row's loss, share, m, log Σ exp(x − m) and Σ q."""
-    sheet = Sheet.tiled(target, Layout.of(arrays, [1]))
-
-    def init() -> _Sums:
-        zero = jnp.zeros(reduced_shape(sheet.tile, sheet.reduced_dims), jnp.float32)
-        # m starts finite, so that a whole tile of -inf does not lead to -inf − -inf, which is NaN.
-        return _Sums(jnp.full_like(zero, jnp.finfo(jnp.float32).min), zero, zero, zero, zero)
-
-    def step(ids: Ids, refs: Refs, old: _Sums) -> _Sums:
-        x, labels, index, weight = load_inputs(refs, arrays)
-        total = functools.partial(SUM.of_tile, sheet, ids)
-        q = loss.wanted(labels, index, weight)
-        top = jnp.maximum(old.top, MAX.of_tile(sheet, ids, x))
-        mass = share = total(q)
-        if loss.smoothing and not _is_soft(labels):
-            share = total(jnp.where(labels == index, weight, 0))
-        return _Sums(
-            top=top,
-            exp=old.exp * jnp.exp(old.top - top) + total(jnp.exp(x - top)),
-            gap=old.gap + _times(old.mass, top - old.top) + total(_times(q, top - x)),
-            mass=old.mass + mass,
-            share=old.share + share,
-        )
-
-    def finish(ids: Ids, refs: Refs, sums: _Sums) -> None:
-        log_sum, mass, share = jnp.log(sums.exp), sums.mass, jnp.ones_like(sums.share)
-        row_loss = sums.gap + mass * log_sum
-        if not _is_soft(arrays[1]):
-            labels = refs.in1[...]
-            is_class = (labels >= 0) & (labels < loss.classes)
-            mass = jnp.where(is_class, mass, jnp.nan)
-            row_loss = loss.unless_ignored(labels, jnp.where(is_class, row_loss, jnp.nan))
-            share = loss.unless_ignored(labels, sums.share)
-        store_outputs(refs, [row_loss, share, sums.top, log_sum, mass])
-
-    outputs = [ShapeDtypeStruct(reduced_shape(arrays[0].shape, [1]), jnp.float32)] * 5
-    results = fold(
-        target,
-        init,
-        step,
-        finish,
-        name="cross_entropy",
-        grid=sheet.grid,
-        over=sheet.layout.reduced,
-        inputs=sheet.operands("in", arrays),
-        outputs=sheet.operands("out", outputs),
+    layout = Layout.of(arrays, [1])
+    (dim,), inputs = layout.reduced_in_tile, [layout.merge(x) for x in arrays]
+    rows, columns = target.tiles(
+        {"rows": layout.sizes[-2], "columns": layout.sizes[-1]},
+        cpu=(1, 2**15),
+        tpu=(8, 2**14),
+        gpu=(1, 2**12),
+        stretch=True,
     )
-    return restore(results, outputs)
+    # The classes lie along a tile's rows, or down its columns if the input has more axes after them.
+    (classes, others), tile = (columns, rows) if dim == 1 else (rows, columns), (rows.tile, columns.tile)
+
+    def loss_kernel(
+        in_refs: Any, gap_ref: Any, share_ref: Any, top_ref: Any, exp_ref: Any, mass_ref: Any
+    ) -> None:
+        """The outputs are the accumulators: Σ q (m − x), the target's weight, m, Σ exp(x − m) and Σ q."""
+        c = pl.program_id(1)
+        x, labels, index, weight = load_all(in_refs, arrays)
+
+        def over_classes(value: Array, how: Reduction = SUM) -> Array:
+            return how.of_tile(jnp.broadcast_to(value, tile), [(dim, classes, c)])
+
+        @pl.when(c == 0)
+        def _() -> None:
+            for ref in (gap_ref, share_ref, exp_ref, mass_ref):
+                ref[...] = jnp.zeros_like(ref)
+            # m starts finite, so that a whole tile of -inf does not lead to -inf − -inf, which is NaN.
+            top_ref[...] = jnp.full_like(top_ref, jnp.finfo(jnp.float32).min)
+
+        q, old_top = loss.wanted(labels, index, weight), top_ref[...]
+        top, mass = jnp.maximum(old_top, over_classes(x, MAX)), over_classes(q)
+        is_smoothed = loss.smoothing and not _is_soft(labels)
+        exp_ref[...] = exp_ref[...] * jnp.exp(old_top - top) + over_classes(jnp.exp(x - top))
+        gap_ref[...] += _times(mass_ref[...], top - old_top) + over_classes(_times(q, top - x))
+        share_ref[...] += over_classes(jnp.where(labels == index, weight, 0)) if is_smoothed else mass
+        mass_ref[...] += mass
+        top_ref[...] = top
+
+        @pl.when(c == classes.count - 1)
+        def _() -> None:
+            exp_ref[...] = jnp.log(exp_ref[...])
+            if _is_soft(arrays[1]):
+                share_ref[...] = jnp.ones_like(share_ref)
+                gap_ref[...] += mass_ref[...] * exp_ref[...]
+                return
+            labels = in_refs[1][...]
+            mass_ref[...] = jnp.where((labels >= 0) & (labels < loss.classes), mass_ref[...], jnp.nan)
+            gap_ref[...] = loss.unless_ignored(labels, gap_ref[...] + mass_ref[...] * exp_ref[...])
+            share_ref[...] = loss.unless_ignored(labels, share_ref[...])
+
+    def tiles_of(x: Any) -> pl.BlockSpec:
+        return broadcast_spec(x, tile, lambda i, c: (i, c) if dim == 1 else (c, i))
+
+    per_row = ShapeDtypeStruct(reduced_shape(layout.sizes[-2:], [dim]), jnp.float32)
+    launch = pallas_call(
+        loss_kernel,
+        [per_row] * 5,
+        name="cross_entropy",
+        grid=(others.count, classes.count),
+        in_specs=[[tiles_of(x) for x in inputs]],
+        out_specs=[tiles_of(per_row)] * 5,
+        compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel", "arbitrary")),
+    )
+    return [y.reshape(reduced_shape(layout.shape, [1])) for y in for_each_matrix(launch, inputs)]
 
 
-def _forward(loss: _Loss, x: Array, labels: Array, index: Array, weight: Array) -> tuple[Array, Any]:
+def _forward(loss: Loss, x: Array, labels: Array, index: Array, weight: Array) -> tuple[Array, Any]:
     def add_up(rows: Array, name: str) -> Array:
-        return reduce_tiles(lambda tile: tile, rows, axes=range(rows.ndim), name=f"cross_entropy_{name}")
+        return sum_over(rows, range(rows.ndim), name=f"cross_entropy_{name}")
 
     y, shares, *statistics = _row_losses(loss, x, labels, index, weight)
     divisor = jnp.ones((), jnp.float32)
@@ -171,7 +176,7 @@ def _forward(loss: _Loss, x: Array, labels: Array, index: Array, weight: Array) 
     return y.astype(x.dtype), (divisor, x, labels, index, weight, *statistics)
 
 
-def _backward(loss: _Loss, saved: Any, dy: Array) -> tuple[Array, Array | None, None, Array | None]:
+def _backward(loss: Loss, saved: Any, dy: Array) -> tuple[Array, Array | None, None, Array | None]:
     def gradients(dy: Array, divisor: Array, *tiles: Array) -> tuple[Array, Array, Array]:
         """For the logits, for a soft target, and the terms of the sum for the weights."""
         x, labels, index, weight, top, log_sum, mass = tiles
@@ -195,15 +200,15 @@ def _backward(loss: _Loss, saved: Any, dy: Array) -> tuple[Array, Array | None, 
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _differentiable(loss: _Loss, x: Array, labels: Array, index: Array, weight: Array) -> Array:
+def _differentiable(loss: Loss, x: Array, labels: Array, index: Array, weight: Array) -> Array:
     return _forward(loss, x, labels, index, weight)[0]
 
 
 _differentiable.defvjp(_forward, _backward)
 
 
-@compiled
-def _cross_entropy(loss: _Loss, input: Array, target: Array, weight: Array | None) -> Array:
+@jitted
+def _cross_entropy(loss: Loss, input: Array, target: Array, weight: Array | None) -> Array:
     """Lay every array out so that it broadcasts to [batch, classes, ...]."""
     x = input[None] if input.ndim == 1 else input
     if _is_soft(target):
@@ -240,17 +245,11 @@ def check_one_per_class(classes: int, **arrays: Array | None) -> None:
 
 def check_class_indices(target: Array, classes: int, ignore_index: int) -> None:
     """Refuse a target that is no class. Under `jax.jit` its values are unknown, and the loss is NaN."""
-    if isinstance(target, jax.core.Tracer):
-        return
-    ids = np.asarray(target)
-    if (outside := ids[((ids < 0) | (ids >= classes)) & (ids != ignore_index)]).size:
-        raise ValueError(
-            f"Targets must be from 0 to {classes - 1}, but got {outside[0]}. If that marks padding, "
-            f"pass ignore_index={outside[0]}."
-        )
+    fix = "If that marks padding, pass ignore_index={0}."
+    arguments.between("Targets", target, 0, classes - 1, fix, ignored=ignore_index)
 
 
-def _check_target(loss: _Loss, input: Array, target: Array) -> None:
+def _check_target(loss: Loss, input: Array, target: Array) -> None:
     if is_array(target) and _is_soft(target):
         arguments.floats(target=target)
         if target.shape != input.shape:
@@ -269,7 +268,7 @@ def _check_target(loss: _Loss, input: Array, target: Array) -> None:
     if target.shape not in (rows, rows or (1,)):
         raise ValueError(
             f"A target of class indices must have shape {rows} for an input of shape {input.shape}, but has "
-            f"shape {target.shape}. The classes are side 1 of the input: if yours are last, pass "
+            f"shape {target.shape}. The classes are axis 1 of the input: if yours are last, pass "
             "input.reshape(-1, classes) and target.reshape(-1)."
         )
     check_class_indices(target, loss.classes, loss.ignore_index)
@@ -328,6 +327,6 @@ def cross_entropy(
             f"but has shape {input.shape}."
         )
     check_one_per_class(classes, weight=weight)
-    loss = _Loss(classes, arguments.whole_number("ignore_index", ignore_index), reduction, smoothing)
+    loss = Loss(classes, arguments.whole_number("ignore_index", ignore_index), reduction, smoothing)
     _check_target(loss, input, target)
     return _cross_entropy(loss, input, target, weight)

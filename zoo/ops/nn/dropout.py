@@ -15,14 +15,13 @@ from jax import Array
 from jaxtyping import Float
 
 from zoo.core import arguments
-from zoo.core.compiled import compiled
-from zoo.core.launch import Ids, Operand, Refs, launch
+from zoo.core.jit import jitted
+from zoo.core.operands import like
 from zoo.core.registry import operator, per_element
-from zoo.core.target import Target, per_target
-from zoo.core.tiles import load, store
 from zoo.ops.nn.cases import dropout as cases
+from zoo.templates.broadcasting import Layout
+from zoo.templates.elementwise import map_tiles
 from zoo.templates.random import kept, seed_from
-from zoo.templates.sheet import Layout, Sheet, like
 
 
 def dropout_reference(
@@ -40,25 +39,16 @@ def _scale(p: float) -> float:
     return 1 / (1 - p) if p < 1 else 0.0
 
 
-@per_target
-def _drop(target: Target, p: float, x: Array, seed: Array, *, name: str) -> Array:
-    sheet = Sheet.tiled(target, Layout.of([x]))
-    matrix = x.reshape(sheet.rows.size, sheet.cols.size)
+def _drop(p: float, x: Array, seed: Array, *, name: str) -> Array:
+    def body(x: Array, row_start: Array, column: Array, *words: Array) -> Array:
+        keep = kept(p, (words[0], words[1]), row_start + column)
+        return x * jnp.where(keep, jnp.float32(_scale(p)), jnp.float32(0))
 
-    def body(ids: Ids, refs: Refs) -> None:
-        position = sheet.rows.positions(ids[0], 0) * sheet.cols.size + sheet.cols.positions(ids[1], 1)
-        keep = kept(p, (refs.seed[0], refs.seed[1]), position)
-        store(refs.y, load(refs.x) * jnp.where(keep, jnp.float32(_scale(p)), jnp.float32(0)))
-
-    return launch(
-        target,
-        body,
-        name=name,
-        grid=sheet.grid,
-        scalars={"seed": seed},
-        inputs={"x": Operand(matrix, sheet.tile, lambda i, j, seed: (i, j))},
-        outputs={"y": Operand(like(matrix), sheet.tile, lambda i, j, seed: (i, j))},
-    )[0].reshape(x.shape)
+    # A column and a row of numbers broadcast to every element's position, which is thus never stored.
+    matrix = Layout.of([x]).merge(x)
+    rows, columns = (jnp.arange(size, dtype=jnp.int32) for size in matrix.shape)
+    arrays = matrix, rows[:, None] * len(columns), columns, seed[0], seed[1]
+    return map_tiles(body, *arrays, outputs=[like(matrix)], name=name)[0].reshape(x.shape)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -74,7 +64,7 @@ _dropout.defvjp(lambda p, x, seed: (_dropout(p, x, seed), seed), _dropout_backwa
 
 
 @operator(family="probability", reference=dropout_reference, cases=cases.DROPOUT, flops=per_element(2))
-@compiled
+@jitted
 def dropout(
     input: Float[Array, "*shape"],
     p: float = 0.5,

@@ -14,18 +14,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Float, Int
 
 from zoo.core import arguments
-from zoo.core.compiled import compiled
-from zoo.core.launch import Ids, Operand, Refs, launch
+from zoo.core.call import pallas_call, tiled
+from zoo.core.jit import jitted
 from zoo.core.registry import operator
-from zoo.core.target import Target, per_target
+from zoo.core.target import Target
 from zoo.core.tiles import dot, load, store
 from zoo.ops.nn.cases import embedding as cases
-from zoo.templates.fold import fold
 
 # A TPU keeps scalar tables in a memory of 1 MB, so a longer list of ids takes several launches.
 _IDS_PER_LAUNCH = 2**16
@@ -37,85 +37,104 @@ def embedding_reference(input: Array, weight: Array, padding_idx: int | None = N
     return weight[input]
 
 
-@per_target
+@tiled
 def gather_rows(target: Target, table: Array, ids: Array, *, name: str) -> Array:
     """`table[ids]` for a vector of ids, with no gradient. An id outside the table gives a row of NaN."""
     rows, width = table.shape
     if ids.size == 0:
         return jnp.zeros((0, width), table.dtype)
-    cols = target.split(width, target.pick(cpu=2**14, tpu=2**13, gpu=2**10))
-    band = target.pick(cpu=1, tpu=8, gpu=1)  # a TPU fetches no fewer than 8 rows
+    (columns,) = target.tiles({"columns": width}, cpu=(2**14,), tpu=(2**13,), gpu=(2**10,))
+    band = target.least_rows  # a TPU fetches no fewer than 8 rows, and picks the wanted one on the chip
 
     def band_of(row: Array) -> Array:
         return lax.div(jnp.clip(row, 0, max(rows - 1, 0)), jnp.int32(band))
 
-    def body(position: Ids, refs: Refs) -> None:
-        row, tile = refs.ids[position[0]], load(refs.table)
+    def gather_kernel(ids_ref: Any, table_ref: Any, out_ref: Any) -> None:
+        row, tile = ids_ref[pl.program_id(0)], load(table_ref)
         if band > 1:
             in_band = band_of(row) * band + lax.broadcasted_iota(jnp.int32, tile.shape, 0)
             tile = jnp.where(in_band == row, tile, 0).sum(axis=0, keepdims=True)
-        store(refs.out, jnp.where((row >= 0) & (row < rows), tile, jnp.nan))
+        store(out_ref, jnp.where((row >= 0) & (row < rows), tile, jnp.nan))
 
     def gather(ids: Array) -> Array:
-        out = ShapeDtypeStruct((ids.size, 1, width), table.dtype)
-        return launch(
-            target,
-            body,
+        return pallas_call(
+            gather_kernel,
+            ShapeDtypeStruct((ids.size, 1, width), table.dtype),
             name=name,
-            grid=(ids.size, cols.count),
-            scalars={"ids": ids},
-            inputs={"table": Operand(table, (band, cols.tile), lambda t, c, ids: (band_of(ids[t]), c))},
-            outputs={"out": Operand(out, (None, 1, cols.tile), lambda t, c, ids: (t, 0, c))},
-        )[0][:, 0]
+            grid_spec=pltpu.PrefetchScalarGridSpec(
+                num_scalar_prefetch=1,
+                grid=(ids.size, columns.count),
+                in_specs=[pl.BlockSpec((band, columns.tile), lambda t, c, ids_ref: (band_of(ids_ref[t]), c))],
+                out_specs=pl.BlockSpec((None, 1, columns.tile), lambda t, c, ids_ref: (t, 0, c)),
+            ),
+            compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel", "parallel")),
+        )(ids, table)[:, 0]
 
     return jnp.concatenate(
         [gather(ids[n : n + _IDS_PER_LAUNCH]) for n in range(0, ids.size, _IDS_PER_LAUNCH)]
     )
 
 
-@per_target
+@tiled
 def add_rows(target: Target, values: Array, ids: Array, *, rows: int, name: str) -> Array:
     """A table of `rows` rows, with `values[t]` added to row `ids[t]`. Ids outside the table are dropped."""
     ids, order = lax.sort_key_val(ids, jnp.arange(ids.size, dtype=jnp.int32))
-    with target.pinned():
-        values = gather_rows(values, order, name=f"{name}_sort")
-    table = target.split(rows, target.pick(cpu=128, tpu=512, gpu=64), matrix=True)
-    tokens = target.split(ids.size, target.pick(cpu=32, tpu=256, gpu=32), matrix=True)
-    cols = target.split(values.shape[1], target.pick(cpu=1024, tpu=512, gpu=64), matrix=True)
-    # Tile v of the table owns the tokens from edges[v] up to edges[v + 1].
+    values = gather_rows(values, order, name=f"{name}_sort")
+    table, tokens, columns = target.tiles(
+        {"rows": rows, "tokens": ids.size, "columns": values.shape[1]},
+        cpu=(128, 32, 1024),
+        tpu=(512, 256, 512),
+        gpu=(64, 32, 64),
+        matrix=True,
+    )
+    # Tile v of the table gets the tokens from edges[v] up to edges[v + 1], from these tiles of tokens.
     edges = jnp.searchsorted(ids, jnp.arange(table.count + 1, dtype=jnp.int32) * table.tile).astype(jnp.int32)
+    first = jnp.minimum(edges[:-1] // tokens.tile, tokens.count - 1)
+    stop = jnp.where(edges[:-1] < edges[1:], (edges[1:] - 1) // tokens.tile + 1, first)
 
-    def span(v: Array, c: Array, t: Array, edges: Any) -> tuple[Array, Array]:
-        start, stop = edges[v], edges[v + 1]
-        return start // tokens.tile, jnp.where(start < stop, (stop - 1) // tokens.tile + 1, 0)
+    def add_kernel(
+        first_ref: Any, stop_ref: Any, ids_ref: Any, values_ref: Any, out_ref: Any, total_ref: Any
+    ) -> None:
+        v, t = pl.program_id(0), pl.program_id(2)
 
-    def step(position: Ids, refs: Refs, total: Array) -> Array:
-        v, _, t = position
-        tile = tokens.mask(refs.values[...], t, 0)
-        owns = (table.positions(v, 0) == tokens.mask(refs.ids[...], t, 1, -1)).astype(jnp.float32)
-        with jax.default_matmul_precision("highest"):  # this is a sum, so no bit of it may be rounded away
-            return total + dot(owns.astype(tile.dtype), tile)
+        @pl.when(t == 0)
+        def _() -> None:
+            total_ref[...] = jnp.zeros_like(total_ref)
 
-    out = ShapeDtypeStruct((rows, cols.size), values.dtype)
-    return fold(
-        target,
-        lambda: jnp.zeros((table.tile, cols.tile), jnp.float32),
-        step,
-        lambda position, refs, total: store(refs.out, total),
+        @pl.when((first_ref[v] <= t) & (t < stop_ref[v]))
+        def _() -> None:
+            tile = tokens.mask(values_ref[...], t, 0)
+            is_own = (table.positions(v, 0) == tokens.mask(ids_ref[...], t, 1, -1)).astype(jnp.float32)
+            with jax.default_matmul_precision("highest"):  # this is a sum, so no bit may be rounded away
+                total_ref[...] += dot(is_own.astype(tile.dtype), tile)
+
+        @pl.when(t == tokens.count - 1)
+        def _() -> None:
+            store(out_ref, total_ref[...])
+
+    def visited(v: Any, t: Any, first_ref: Any, stop_ref: Any) -> Array:
+        """A skipped step names the same tile as its neighbour, and so fetches nothing."""
+        return jnp.maximum(jnp.minimum(t, stop_ref[v] - 1), first_ref[v])
+
+    return pallas_call(
+        add_kernel,
+        ShapeDtypeStruct((rows, columns.size), values.dtype),
         name=name,
-        grid=(table.count, cols.count, tokens.count),
-        over=[2],
-        span=span,
-        scalars={"edges": edges},
-        inputs={
-            "ids": Operand(ids[None, :], (1, tokens.tile), lambda v, c, t, _: (0, t)),
-            "values": Operand(values, (tokens.tile, cols.tile), lambda v, c, t, _: (t, c)),
-        },
-        outputs={"out": Operand(out, (table.tile, cols.tile), lambda v, c, t, _: (v, c))},
-    )[0]
+        grid_spec=pltpu.PrefetchScalarGridSpec(
+            num_scalar_prefetch=2,
+            grid=(table.count, columns.count, tokens.count),
+            in_specs=[
+                pl.BlockSpec((1, tokens.tile), lambda v, c, t, *refs: (0, visited(v, t, *refs))),
+                pl.BlockSpec((tokens.tile, columns.tile), lambda v, c, t, *refs: (visited(v, t, *refs), c)),
+            ],
+            out_specs=pl.BlockSpec((table.tile, columns.tile), lambda v, c, *_: (v, c)),
+            scratch_shapes=[pltpu.VMEM((table.tile, columns.tile), jnp.float32)],
+        ),
+        compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel", "parallel", "arbitrary")),
+    )(first, stop, ids[None, :], values)
 
 
-@compiled
+@jitted
 def _embedding(input: Array, weight: Array, padding_idx: int | None) -> Array:
     ids = input.reshape(-1).astype(jnp.int32)
     return _lookup(len(weight), padding_idx, weight, ids).reshape(*input.shape, weight.shape[1])
@@ -185,10 +204,5 @@ def embedding(
         if not -rows <= arguments.whole_number("padding_idx", padding_idx) < rows:
             raise ValueError(f"padding_idx must be one of the table's {rows} rows, but got {padding_idx}.")
         padding_idx %= rows
-    if not isinstance(input, jax.core.Tracer):
-        ids = np.asarray(input)
-        if (outside := ids[(ids < 0) | (ids >= rows)]).size:
-            raise ValueError(
-                f"Ids must be from 0 to {rows - 1}, but got {outside[0]}. Is this the right tokenizer?"
-            )
+    arguments.between("Ids", input, 0, rows - 1, "Is this the right tokenizer?")
     return _embedding(input, weight, padding_idx)

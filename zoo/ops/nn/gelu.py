@@ -14,7 +14,7 @@ from jax import Array
 from jaxtyping import Float
 
 from zoo.core import arguments
-from zoo.core.compiled import compiled
+from zoo.core.jit import jitted
 from zoo.core.registry import operator, per_element
 from zoo.ops.nn.cases import activation as cases
 from zoo.templates.elementwise import apply_elementwise
@@ -54,7 +54,7 @@ def gelu_slope(x: Array, approximate: str = "none") -> Array:
 
 
 @operator(family="activation", reference=gelu_reference, cases=cases.GELU, flops=per_element(18))
-@compiled
+@jitted
 def gelu(input: Float[Array, "*shape"], approximate: str = "none") -> Float[Array, "*shape"]:
     r"""The Gaussian error linear unit.
 

@@ -3,7 +3,7 @@
     y[j] = Σ filter(i − p) x[i],  where p is the place among the inputs at which output j falls
 
 The modes differ only in the filter: a box for the nearest pixel, a tent for linear, a cubic curve for
-bicubic. A filter over several sides is the product of one filter a side, so bicubic takes 4 + 4 taps
+bicubic. A filter over several axes is the product of one filter for each axis, so bicubic takes 4 + 4 taps
 rather than 4 × 4. This file works out the taps, and the resampling template holds the kernel.
 """
 
@@ -16,13 +16,13 @@ from jax import Array
 from jaxtyping import Float
 
 from zoo.core import arguments
-from zoo.core.compiled import compiled
+from zoo.core.jit import jitted
 from zoo.core.registry import operator
 from zoo.ops.nn.adaptive_pool import windows
 from zoo.ops.nn.cases import interpolate as cases
 from zoo.templates.resample import Taps, resample, resample_reference
 
-# The modes that blend pixels by their distance, and the number of spatial sides that each is for.
+# The modes that blend pixels by their distance, and the number of spatial axes that each is for.
 _BLENDING = {"linear": 1, "bilinear": 2, "trilinear": 3, "bicubic": 2, "lanczos": 2}
 _MODES = ("nearest", "nearest-exact", "area", *_BLENDING)
 
@@ -66,7 +66,7 @@ def _blended(size: int, outputs: int, step: float, align_corners: bool, cubic: b
 
 
 def _antialiased(size: int, outputs: int, step: float, mode: str) -> Taps:
-    """The filter is stretched as much as the side shrinks, so that every input counts."""
+    """The filter is stretched as much as the axis shrinks, so that every input counts."""
     reach, curve = _FILTERS[mode]
     stretch = max(step, 1)
     centre = step * (np.arange(outputs) + 0.5)
@@ -83,13 +83,13 @@ def _check_mode(shape: tuple[int, ...], mode: str, align_corners: bool | None, a
         arguments.flag("align_corners", align_corners)
     if len(shape) not in (3, 4, 5):
         raise ValueError(
-            f"input must have a batch side, a channel side and 1 to 3 spatial sides, but has shape {shape}. "
+            f"input must have a batch axis, a channel axis and 1 to 3 spatial axes, but has shape {shape}. "
             "For one image, use input[None]."
         )
     if mode in _BLENDING and len(shape) != _BLENDING[mode] + 2:
         raise ValueError(
-            f"mode={mode!r} is for an input of {_BLENDING[mode] + 2} sides, but input has shape {shape}. "
-            f"Use mode={list(_BLENDING)[len(shape) - 3]!r}, or add a missing batch or channel side."
+            f"mode={mode!r} is for an input of {_BLENDING[mode] + 2} axes, but input has shape {shape}. "
+            f"Use mode={list(_BLENDING)[len(shape) - 3]!r}, or add a missing batch or channel axis."
         )
     if align_corners is not None and mode not in _BLENDING:
         raise ValueError(f"align_corners has no meaning for mode={mode!r}. Leave it at None.")
@@ -102,14 +102,14 @@ def _check_mode(shape: tuple[int, ...], mode: str, align_corners: bool | None, a
 def _sizes_and_steps(
     sizes: Sequence[int], size: Any, scale_factor: Any, recompute: bool
 ) -> list[tuple[int, float]]:
-    """For each spatial side, the number of outputs and the distance between them."""
+    """For each spatial axis, the number of outputs and the distance between them."""
     if (size is None) == (scale_factor is None):
         raise ValueError(f"Pass either size or scale_factor, but got {size=} and {scale_factor=}.")
     name, given = ("size", size) if scale_factor is None else ("scale_factor", scale_factor)
     values = given if isinstance(given, tuple | list) else [given] * len(sizes)
     if len(values) != len(sizes):
         raise ValueError(
-            f"{name} must be one number, or one for each of the {len(sizes)} spatial sides, but got {given}."
+            f"{name} must be one number, or one for each of the {len(sizes)} spatial axes, but got {given}."
         )
     result = []
     for n, value in zip(sizes, values, strict=True):
@@ -120,12 +120,12 @@ def _sizes_and_steps(
             result.append((int(scaled), n / int(scaled) if recompute else 1 / float(value)))
         else:
             raise ValueError(
-                f"scale_factor must be finite and leave at least one pixel of a side of {n}, but got {value}."
+                f"scale_factor must be finite and leave at least one pixel out of {n}, but got {value}."
             )
     return result
 
 
-def _sides(
+def _taps_by_axis(
     input: Array,
     size: Any = None,
     scale_factor: Any = None,
@@ -146,44 +146,44 @@ def _sides(
     first = 1 if arguments.channels_last(layout, input.ndim - 2) else 2
     sizes = input.shape[first : first + input.ndim - 2]
     if 0 in sizes:
-        raise ValueError(f"Each spatial side of input must be at least 1, but it has shape {input.shape}.")
+        raise ValueError(f"Each spatial axis of input must be at least 1, but it has shape {input.shape}.")
 
-    sides = {}
+    by_axis = {}
     wanted = _sizes_and_steps(sizes, size, scale_factor, recompute)
     for axis, (outputs, step) in enumerate(wanted, start=first):
         n = input.shape[axis]
         if align_corners:
             step = (n - 1) / (outputs - 1) if outputs > 1 else 0
         if outputs == n and (antialias or mode not in ("bicubic", "nearest-exact")):
-            continue  # where PyTorch copies the side
+            continue  # where PyTorch copies the axis
         if mode == "area":
-            sides[axis] = windows(n, outputs)
+            by_axis[axis] = windows(n, outputs)
         elif mode not in _BLENDING:
-            sides[axis] = _nearest(n, outputs, step, exact=mode == "nearest-exact")
+            by_axis[axis] = _nearest(n, outputs, step, exact=mode == "nearest-exact")
         elif antialias:
-            sides[axis] = _antialiased(n, outputs, step, mode)
+            by_axis[axis] = _antialiased(n, outputs, step, mode)
         else:
-            sides[axis] = _blended(n, outputs, step, bool(align_corners), cubic=mode == "bicubic")
-    return sides
+            by_axis[axis] = _blended(n, outputs, step, bool(align_corners), cubic=mode == "bicubic")
+    return by_axis
 
 
 def interpolate_reference(input: Array, *args: Any, **kwargs: Any) -> Array:
-    return resample_reference(input, _sides(input, *args, **kwargs))
+    return resample_reference(input, _taps_by_axis(input, *args, **kwargs))
 
 
 def _flops(input: Array, *args: Any, **kwargs: Any) -> int:
     """A product and a sum for each tap of each pass."""
     total, elements = 0, input.size
-    for taps in sorted(_sides(input, *args, **kwargs).values(), key=lambda t: t.outputs / t.size):
+    for taps in sorted(_taps_by_axis(input, *args, **kwargs).values(), key=lambda t: t.outputs / t.size):
         total += 2 * int(taps.count.sum()) * elements // taps.size
         elements = elements // taps.size * taps.outputs
     return total
 
 
 @operator(family="resampling", reference=interpolate_reference, cases=cases.INTERPOLATE, flops=_flops)
-@compiled
+@jitted
 def interpolate(
-    input: Float[Array, "batch channels *sides"],
+    input: Float[Array, "batch channels *axes"],
     size: int | Sequence[int] | None = None,
     scale_factor: float | Sequence[float] | None = None,
     mode: str = "nearest",
@@ -192,15 +192,15 @@ def interpolate(
     antialias: bool = False,
     *,
     layout: str = "NCHW",
-) -> Float[Array, "batch channels *new_sides"]:
+) -> Float[Array, "batch channels *new_axes"]:
     r"""Resize a batch of signals, images or volumes.
 
     $$y_j = \sum_i f(i - p_j)\, x_i \qquad p_j = \frac{j + 1/2}{\text{scale}} - \frac12$$
 
     Args:
         input: [N, C, L], [N, C, H, W] or [N, C, D, H, W].
-        size: The result's spatial sides: one number, or one for each side.
-        scale_factor: Instead of `size`, multiply each side by this and round down.
+        size: The result's spatial axes: one number, or one for each axis.
+        scale_factor: Instead of `size`, multiply each axis by this and round down.
         mode: The filter $f$. "nearest", "nearest-exact" and "area" take any input, "linear" takes signals,
             "bilinear", "bicubic" and "lanczos" images, and "trilinear" volumes. "nearest" measures from
             the corner of a pixel, and "nearest-exact" from its centre. "lanczos" needs `antialias`.
@@ -211,7 +211,7 @@ def interpolate(
         layout: "NHWC" puts the channels last, in the input and the result.
 
     Differences from PyTorch:
-        An infinite pixel stays infinite at an edge, or along a side that keeps its size, where PyTorch can
+        An infinite pixel stays infinite at an edge, or along an axis that keeps its size, where PyTorch can
         give NaN. "area" refuses an empty result, as the other modes do.
 
         In three corners PyTorch 2.13 on a CPU disagrees with itself. If a `scale_factor` such as 1.05 or 2.1
@@ -224,7 +224,7 @@ def interpolate(
         Array([[[0., 1., 3., 4.]]], dtype=float32)
     """
     arguments.floats(input=input)
-    sides = _sides(
+    by_axis = _taps_by_axis(
         input, size, scale_factor, mode, align_corners, recompute_scale_factor, antialias, layout=layout
     )
-    return resample(input, sides, name="interpolate")
+    return resample(input, by_axis, name="interpolate")

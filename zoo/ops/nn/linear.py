@@ -13,7 +13,7 @@ from jax import Array
 from jaxtyping import Float
 
 from zoo.core import arguments
-from zoo.core.compiled import compiled
+from zoo.core.jit import jitted
 from zoo.core.registry import operator
 from zoo.ops.nn.cases import linear as cases
 from zoo.templates.gemm import multiply_tiles
@@ -51,7 +51,7 @@ def _flops(input: Array, weight: Array, bias: Array | None = None, **_: bool) ->
 
 
 @operator(family="matrix", reference=linear_reference, cases=cases.LINEAR, flops=_flops)
-@compiled
+@jitted
 def linear(
     input: Float[Array, "*batch in"],
     weight: Float[Array, "out in"],
@@ -65,7 +65,7 @@ def linear(
 
     Args:
         input: [..., in_features].
-        weight: [out_features, in_features], or [in_features] for one output without a side of its own.
+        weight: [out_features, in_features], or [in_features] for one output without an axis of its own.
         bias: [out_features], or one value for all.
         promote: Take a 16-bit weight with a float32 input. The weight is widened as it is read, which is
             faster than `weight.astype(jnp.float32)` and needs no copy.

@@ -2,7 +2,7 @@
 
     y[p] = max x[p + shift(t)]        dx[q] = Σ dy[p], over the windows p whose winner is q
 
-The taps slide over a second line too, which numbers the pixels. That gives each winner's index, and tells
+The taps slide over a second image too, which numbers the pixels. That gives each winner's index, and tells
 padding (−1) from a pixel that is −∞. Backward, each pixel visits the windows that hold it, and takes the
 gradient of those that name it as their winner.
 """
@@ -14,26 +14,23 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
 from zoo.core import arguments
 from zoo.core.cases import Cases
-from zoo.core.compiled import compiled
-from zoo.core.launch import Ids, Refs
+from zoo.core.jit import jitted
 from zoo.core.registry import F, operator
-from zoo.core.target import Target, per_target
-from zoo.core.tiles import store, widen
 from zoo.ops.nn.cases import max_pool as cases
-from zoo.templates.window import Window, patches
-from zoo.templates.window_arguments import Sizes, from_batch, pooling_flops, pooling_sides, to_batch
-from zoo.templates.window_batches import mapped_over_images
-from zoo.templates.window_sweep import Source, channel_by_channel
+from zoo.templates.windows.arguments import Sizes, from_batch, pooling_flops, pooling_window, to_batch
+from zoo.templates.windows.geometry import Window, patches
+from zoo.templates.windows.pooling import pool_windows
 
 
 def _pixel_numbers(window: Window) -> Array:
-    sizes = window.each("inputs")
-    return window.for_each_image(jnp.arange(math.prod(sizes), dtype=jnp.int32).reshape(sizes))
+    sizes = [slide.inputs for slide in window]
+    return jnp.arange(math.prod(sizes), dtype=jnp.int32).reshape(1, 1, *sizes)
 
 
 def max_pool_reference(
@@ -49,8 +46,8 @@ def max_pool_reference(
     layout: str = "NCHW",
 ) -> Any:
     x = to_batch(input, n, layout)
-    sides = pooling_sides(x, kernel_size, stride, padding, dilation, ceil_mode)
-    values, numbers = patches(x, sides, -jnp.inf), patches(_pixel_numbers(Window(len(x), sides)), sides, -1)
+    window = pooling_window(x, kernel_size, stride, padding, dilation, ceil_mode)
+    values, numbers = patches(x, window, -jnp.inf), patches(_pixel_numbers(window), window, -1)
     first_largest = jnp.argmax((values == values.max(-1, keepdims=True)) & (numbers >= 0), -1)
     last_nan = jnp.where(jnp.isnan(values), jnp.arange(values.shape[-1]), -1).max(-1)
     winner = jnp.where(last_nan >= 0, last_nan, first_largest)[..., None]
@@ -60,66 +57,36 @@ def max_pool_reference(
     return (y, indices) if return_indices else y
 
 
-@per_target
-@mapped_over_images
-def _largest(target: Target, window: Window, x: Array, *, indices: bool) -> list[Array]:
+def _largest(window: Window, x: Array, *, indices: bool) -> list[Array]:
     """Each window's largest element, and then its index if that is wanted."""
-    sweep, rows = channel_by_channel(target, window, x.shape[1])
-    shape = (rows.tile, sweep.positions.tile)
 
-    def init() -> tuple[Array, Array | None]:
-        return jnp.full(shape, -jnp.inf, jnp.float32), jnp.full(shape, -1, jnp.int32) if indices else None
+    def step(totals: list[Array], _: None, value: Array, number: Any = None) -> list[Array]:
+        best, *winner = totals
+        wins = (value > best) | (value != value)  # a tie stays with the first, and NaN beats everything
+        return [jnp.where(wins, value, best), *(jnp.where(wins | (old < 0), number, old) for old in winner)]
 
-    def step(ids: Ids, refs: Refs, carry: Any) -> Any:
-        best, winner = carry
-        for tap, value in enumerate(map(widen, refs.x)):
-            wins = (value > best) | (value != value)  # a tie stays with the first, and NaN beats everything
-            best = jnp.where(wins, value, best)
-            if indices:
-                winner = jnp.where(wins | (winner < 0), refs.number[tap], winner)
-        return best, winner
-
-    def finish(ids: Ids, refs: Refs, carry: Any) -> None:
-        store(refs.y, carry[0])
-        if indices:
-            store(refs.indices, carry[1])
-
-    sources = {"x": Source(sweep.to_line(x, -jnp.inf), (rows.tile,), lambda c, *_: (c,), -jnp.inf)}
-    outputs = {"y": sweep.tiles(sweep.result(rows.size, dtype=x.dtype), rows.tile)}
-    if indices:
-        sources["number"] = Source(sweep.to_line(_pixel_numbers(window), -1), (1,), lambda *_: (0,), -1)
-        outputs["indices"] = sweep.tiles(sweep.result(rows.size, dtype=jnp.int32), rows.tile)
-    results = sweep.fold(
-        init, step, finish, name="max_pool", grid=(rows.count,), sources=sources, inputs={}, outputs=outputs
-    )
-    return [sweep.to_images(lines) for lines in results]
-
-
-@per_target
-@mapped_over_images
-def _to_winners(target: Target, window: Window, dy: Array, indices: Array) -> Array:
-    sweep, rows = channel_by_channel(target, window, dy.shape[1], backward=True)
-    numbers = sweep.window.inputs_to_line(_pixel_numbers(window), -1).swapaxes(0, 1)
-
-    def step(ids: Ids, refs: Refs, total: Array) -> Array:
-        for gradient, winner in zip(refs.dy, refs.indices, strict=True):
-            total += jnp.where(winner == refs.number[...], widen(gradient), 0)
-        return total
-
-    (dx,) = sweep.fold(
-        lambda: jnp.zeros((rows.tile, sweep.positions.tile), jnp.float32),
+    count = 2 if indices else 1
+    return pool_windows(
         step,
-        lambda ids, refs, total: store(refs.dx, total),
-        name="max_pool_backward",
-        grid=(rows.count,),
-        sources={
-            "dy": Source(sweep.to_line(dy), (rows.tile,), lambda c, *_: (c,)),
-            "indices": Source(sweep.to_line(indices, -1), (rows.tile,), lambda c, *_: (c,), -1),
-        },
-        inputs={"number": sweep.tiles(numbers, 1)},
-        outputs={"dx": sweep.tiles(sweep.result(rows.size, dtype=dy.dtype), rows.tile)},
+        window,
+        [(x, -jnp.inf), (_pixel_numbers(window), -1)][:count],
+        init=(np.float32(-np.inf), np.int32(-1))[:count],
+        dtypes=(x.dtype, jnp.int32)[:count],
+        name="max_pool",
     )
-    return sweep.to_images(dx)
+
+
+def _to_winners(window: Window, dy: Array, indices: Array) -> Array:
+    return pool_windows(
+        lambda totals, number, dy, winner: [totals[0] + jnp.where(winner == number, dy, 0)],
+        window,
+        [(dy, 0), (indices, -1)],
+        init=[np.float32(0)],
+        dtypes=[dy.dtype],
+        backward=True,
+        per_pixel=_pixel_numbers(window),
+        name="max_pool_backward",
+    )[0]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -139,7 +106,7 @@ def _max_pool(n: int, input: Array, path: tuple[Any, ...], return_indices: bool,
     arguments.floats(input=input)
     return_indices = arguments.flag("return_indices", return_indices)
     x = to_batch(input, n, layout)
-    window = Window(len(x), pooling_sides(x, *path))
+    window = pooling_window(x, *path)
     results = tuple(from_batch(y, input, layout) for y in _pool(window, return_indices, x))
     return results if return_indices else results[0]
 
@@ -150,7 +117,7 @@ def _declare(n: int, cases: Cases) -> Callable[[F], F]:
 
 
 @_declare(1, cases.MAX_POOL1D)
-@compiled
+@jitted
 def max_pool1d(
     input: Float[Array, "*batch channels length"],
     kernel_size: Sizes,
@@ -169,7 +136,7 @@ def max_pool1d(
     A window that holds NaN gives NaN. On a tie, the first element gets the index and the gradient.
 
     Args:
-        input: [batch, channels, length]. The batch side may be left out.
+        input: [batch, channels, length]. The batch axis may be left out.
         kernel_size: The window's size.
         stride: $s$, the step between windows. By default `kernel_size`.
         padding: $p$, the elements of $-\infty$ at each end. At most half of `kernel_size`.
@@ -192,7 +159,7 @@ def max_pool1d(
 
 
 @_declare(2, cases.MAX_POOL2D)
-@compiled
+@jitted
 def max_pool2d(
     input: Float[Array, "*batch channels height width"],
     kernel_size: Sizes,
@@ -211,8 +178,8 @@ def max_pool2d(
     A window that holds NaN gives NaN. On a tie, the first element gets the index and the gradient.
 
     Args:
-        input: [batch, channels, height, width]. The batch side may be left out.
-        kernel_size: The window's size. One number, or one for each side; so are the other sizes.
+        input: [batch, channels, height, width]. The batch axis may be left out.
+        kernel_size: The window's size. One number, or one for each axis; so are the other sizes.
         stride: $s$, the step between windows. By default `kernel_size`.
         padding: $p$, the elements of $-\infty$ at each end. At most half of `kernel_size`.
         dilation: $d$, the step between a window's taps.
@@ -235,7 +202,7 @@ def max_pool2d(
 
 
 @_declare(3, cases.MAX_POOL3D)
-@compiled
+@jitted
 def max_pool3d(
     input: Float[Array, "*batch channels depth height width"],
     kernel_size: Sizes,
@@ -254,8 +221,8 @@ def max_pool3d(
     A window that holds NaN gives NaN. On a tie, the first element gets the index and the gradient.
 
     Args:
-        input: [batch, channels, depth, height, width]. The batch side may be left out.
-        kernel_size: The window's size. One number, or one for each side; so are the other sizes.
+        input: [batch, channels, depth, height, width]. The batch axis may be left out.
+        kernel_size: The window's size. One number, or one for each axis; so are the other sizes.
         stride: $s$, the step between windows. By default `kernel_size`.
         padding: $p$, the elements of $-\infty$ at each end. At most half of `kernel_size`.
         dilation: $d$, the step between a window's taps.

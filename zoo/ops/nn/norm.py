@@ -23,12 +23,12 @@ from jax import Array, ShapeDtypeStruct, lax
 from jaxtyping import Float
 
 from zoo.core import arguments
-from zoo.core.compiled import compiled, vary_together
+from zoo.core.jit import jitted
+from zoo.core.operands import like, reduced_shape, vary_together
 from zoo.core.registry import operator, per_element
 from zoo.ops.nn.cases import norm as cases
 from zoo.templates.reduce import sum_like
 from zoo.templates.rows import Row, map_rows
-from zoo.templates.sheet import like, reduced_shape
 
 Shape = int | Sequence[int]
 
@@ -71,6 +71,23 @@ class Norm:
     eps: float
     centred: bool = True
 
+    def of_rows(self, row: Row, x: Array, weight: Array, bias: Array) -> tuple[Array, Array, Array]:
+        """For the row template: y, and each row's mean and variance."""
+        mean = row.mean(x) if self.centred else jnp.zeros((1, 1), jnp.float32)
+        x = x - mean
+        variance = row.mean(x * x)
+        return x * lax.rsqrt(variance + self.eps) * weight + bias, mean, variance
+
+    def input_gradient(
+        self, row: Row, dy: Array, x: Array, mean: Array, variance: Array, weight: Array
+    ) -> Array:
+        scale = lax.rsqrt(variance + self.eps)
+        x_hat, g = (x - mean) * scale, dy * weight
+        return (g - (row.mean(g) if self.centred else 0) - x_hat * row.mean(g * x_hat)) * scale
+
+    def weight_terms(self, dy: Array, x: Array, mean: Array, variance: Array) -> Array:
+        return dy * (x - mean) * lax.rsqrt(variance + self.eps)
+
 
 def normalize(norm: Norm, x: Array, weight: Array | None, bias: Array | None) -> tuple[Array, Array, Array]:
     """The normalized array, and each row's mean and variance, through which no gradient flows.
@@ -84,15 +101,12 @@ def normalize(norm: Norm, x: Array, weight: Array | None, bias: Array | None) ->
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _normalize(norm: Norm, x: Array, weight: Array, bias: Array) -> tuple[Array, Array, Array]:
-    def forward(row: Row, x: Array, weight: Array, bias: Array) -> tuple[Array, Array, Array]:
-        mean = row.mean(x) if norm.centred else jnp.zeros((1, 1), jnp.float32)
-        x = x - mean
-        variance = row.mean(x * x)
-        return x * lax.rsqrt(variance + norm.eps) * weight + bias, mean, variance
 
     statistic = ShapeDtypeStruct(reduced_shape(x.shape, norm.axes), jnp.float32)
     outputs = [like(x), statistic, statistic]
-    y, mean, variance = map_rows(forward, x, weight, bias, axes=norm.axes, outputs=outputs, name=norm.name)
+    y, mean, variance = map_rows(
+        norm.of_rows, x, weight, bias, axes=norm.axes, outputs=outputs, name=norm.name
+    )
     return y, mean, variance
 
 
@@ -104,14 +118,6 @@ def _normalize_saving(norm: Norm, x: Array, weight: Array, bias: Array) -> Any:
 def _normalize_backward(norm: Norm, saved: Any, gradients: Any) -> tuple[Array, Array, Array]:
     x, weight, bias, mean, variance = saved
     dy = gradients[0]
-
-    def input_gradient(row: Row, dy: Array, x: Array, mean: Array, variance: Array, weight: Array) -> Array:
-        scale = lax.rsqrt(variance + norm.eps)
-        x_hat, g = (x - mean) * scale, dy * weight
-        return (g - (row.mean(g) if norm.centred else 0) - x_hat * row.mean(g * x_hat)) * scale
-
-    def weight_gradient(dy: Array, x: Array, mean: Array, variance: Array) -> Array:
-        return dy * (x - mean) * lax.rsqrt(variance + norm.eps)
 
     def with_row_sums(row: Row, dy: Array, x: Array, mean: Array, variance: Array, weight: Array) -> Any:
         scale = lax.rsqrt(variance + norm.eps)
@@ -127,8 +133,8 @@ def _normalize_backward(norm: Norm, saved: Any, gradients: Any) -> tuple[Array, 
         dx, dw, db = map_rows(with_row_sums, *arrays, weight, axes=norm.axes, outputs=outputs, name=name)
         d_weight = sum_like(weight, lambda dw: dw, dw, name=f"{name}_weight")
         return dx, d_weight, sum_like(bias, lambda db: db, db, name=f"{name}_bias")
-    (dx,) = map_rows(input_gradient, *arrays, weight, axes=norm.axes, outputs=[like(x)], name=name)
-    d_weight = sum_like(weight, weight_gradient, *arrays, name=f"{name}_weight")
+    (dx,) = map_rows(norm.input_gradient, *arrays, weight, axes=norm.axes, outputs=[like(x)], name=name)
+    d_weight = sum_like(weight, norm.weight_terms, *arrays, name=f"{name}_weight")
     return dx, d_weight, sum_like(bias, lambda dy: dy, dy, name=f"{name}_bias")
 
 
@@ -138,12 +144,12 @@ _normalize.defvjp(_normalize_saving, _normalize_backward)
 def checked_axes(input: Array, normalized_shape: Shape, **parameters: Array | None) -> tuple[int, ...]:
     arguments.floats(input=input)
     arguments.optional_floats(**parameters)
-    sides = normalized_shape if isinstance(normalized_shape, Sequence) else [normalized_shape]
-    shape = tuple(arguments.whole_number("normalized_shape", side) for side in sides)
+    sizes = normalized_shape if isinstance(normalized_shape, Sequence) else [normalized_shape]
+    shape = tuple(arguments.whole_number("normalized_shape", size) for size in sizes)
     if not shape or input.shape[-len(shape) :] != shape:
         raise ValueError(
-            f"normalized_shape must be the last sides of the input, but got {shape} for an input of shape "
-            f"{input.shape}. To normalize the last side, pass input.shape[-1:]."
+            f"normalized_shape must be the last axes of the input, but got {shape} for an input of shape "
+            f"{input.shape}. To normalize the last axis, pass input.shape[-1:]."
         )
     for name, parameter in parameters.items():
         if parameter is not None and parameter.shape != shape:
@@ -154,7 +160,7 @@ def checked_axes(input: Array, normalized_shape: Shape, **parameters: Array | No
 @operator(
     family="normalization", reference=layer_norm_reference, cases=cases.LAYER_NORM, flops=per_element(7)
 )
-@compiled
+@jitted
 def layer_norm(
     input: Float[Array, "*shape"],
     normalized_shape: Shape,
@@ -168,7 +174,7 @@ def layer_norm(
 
     Args:
         input: [..., *normalized_shape].
-        normalized_shape: The last sides of the input, which together make a row.
+        normalized_shape: The last axes of the input, which together make a row.
         weight: [*normalized_shape]. It may be float32 beside a 16-bit input, and so may `bias`.
         bias: [*normalized_shape].
         eps: Added to the variance.
@@ -183,7 +189,7 @@ def layer_norm(
 
 
 @operator(family="normalization", reference=rms_norm_reference, cases=cases.RMS_NORM, flops=per_element(4))
-@compiled
+@jitted
 def rms_norm(
     input: Float[Array, "*shape"],
     normalized_shape: Shape,
@@ -196,7 +202,7 @@ def rms_norm(
 
     Args:
         input: [..., *normalized_shape].
-        normalized_shape: The last sides of the input, which together make a row.
+        normalized_shape: The last axes of the input, which together make a row.
         weight: [*normalized_shape]. It may be float32 beside a 16-bit input.
         eps: Added to the mean square. By default float32's machine epsilon, 1.2e-7.
 

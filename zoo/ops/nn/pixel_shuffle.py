@@ -2,26 +2,28 @@
 
     y[c, h r + i, w r + j] = x[c r² + i r + j, h, w]
 
-There is no arithmetic. With the channels seen as (c, i, j), the operator only puts the sides in another
+There is no arithmetic. With the channels seen as (c, i, j), the operator only puts the axes in another
 order. A grid step reads the same tile of r² channels and weaves them into one tile that is r times as tall
 and as wide. The gradient is the same kernel with the two orders swapped.
 """
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Float
 
 from zoo.core import arguments
-from zoo.core.compiled import compiled
-from zoo.core.launch import Ids, Operand, Refs, launch
+from zoo.core.call import pallas_call, tiled
+from zoo.core.jit import jitted
 from zoo.core.registry import operator
-from zoo.core.target import Target, per_target
+from zoo.core.target import Target
 from zoo.core.tiles import Axis, load, store
 from zoo.ops.nn.cases import pixel_shuffle as cases
 
@@ -35,39 +37,46 @@ def pixel_shuffle_reference(input: Array, upscale_factor: int, *, layout: str = 
     return jnp.moveaxis(y, -3, -1) if layout.endswith("C") else y
 
 
-@per_target
+@tiled
 def _move(target: Target, x: Array, r: int, undo: bool) -> Array:
     """From packed planes [P, r, r, H, W] to spread ones [P, H r, W r], or with `undo` the other way."""
     height, width = (x.shape[1] // r, x.shape[2] // r) if undo else x.shape[3:]
     # A GPU rounds lengths up to powers of two, and r may not be one. There a step takes one (i, j).
     square = Axis(r, target.pick(cpu=r, tpu=r, gpu=1))
-    pixels = target.pick(cpu=2**16 // r**2, tpu=8 * 128, gpu=2**11)
-    cols = target.split(width, target.pick(cpu=pixels, tpu=128, gpu=pixels))
-    rows = target.split(height, target.pick(cpu=pixels // cols.tile, tpu=8, gpu=pixels // cols.tile))
-    planes = target.split(len(x), target.pick(cpu=pixels, tpu=1, gpu=pixels) // (rows.tile * cols.tile))
-
-    def tiling(axes: Sequence[Axis], index: Callable[..., Ids]) -> Operand:
-        return Operand(ShapeDtypeStruct([a.size for a in axes], x.dtype), [a.tile for a in axes], index)
-
-    packed = tiling([planes, square, square, rows, cols], lambda p, h, w, i, j: (p, i, j, h, w))
-    spread = tiling([planes, rows, square, cols, square], lambda p, h, w, i, j: (p, h, i, w, j))
-    tile_shape, order = (spread.block, (0, 2, 4, 1, 3)) if undo else (packed.block, (0, 3, 1, 4, 2))
-    if square.count == 1:  # a TPU would pad a last side of r to 128, so keep (h, i) and (w, j) merged
-        merged = [Axis(side.size * r, side.tile * r) for side in (rows, cols)]
-        spread = tiling([planes, *merged], lambda p, h, w, i, j: (p, h, w))
-    source, result = (spread, packed) if undo else (packed, spread)
-
-    def body(ids: Ids, refs: Refs) -> None:
-        store(refs.y, load(refs.x).reshape(tile_shape).transpose(order).reshape(refs.y.shape))
-
-    (y,) = launch(
-        target,
-        body,
-        name="pixel_shuffle_backward" if undo else "pixel_shuffle",
-        grid=[side.count for side in (planes, rows, cols, square, square)],
-        inputs={"x": dataclasses.replace(source, array=x.reshape(source.array.shape))},
-        outputs={"y": result},
+    planes, rows, columns = target.tiles(
+        {"planes": len(x), "rows": height, "columns": width},
+        cpu=(1, 1, 2**16 // r**2),
+        tpu=(1, 8, 128),
+        gpu=(1, 1, 2**11),
+        stretch=True,
     )
+
+    def tiling(axes: Sequence[Axis], index_map: Callable[..., Any]) -> tuple[list[int], Any]:
+        """An array's shape and its BlockSpec."""
+        return [axis.size for axis in axes], pl.BlockSpec([axis.tile for axis in axes], index_map)
+
+    packed = tiling([planes, square, square, rows, columns], lambda p, h, w, i, j: (p, i, j, h, w))
+    spread = tiling([planes, rows, square, columns, square], lambda p, h, w, i, j: (p, h, i, w, j))
+    tile, order = (
+        (spread[1].block_shape, (0, 2, 4, 1, 3)) if undo else (packed[1].block_shape, (0, 3, 1, 4, 2))
+    )
+    if square.count == 1:  # a TPU would pad a last axis of r to 128, so keep (h, i) and (w, j) merged
+        merged = [Axis(axis.size * r, axis.tile * r) for axis in (rows, columns)]
+        spread = tiling([planes, *merged], lambda p, h, w, i, j: (p, h, w))
+    (in_shape, in_spec), (out_shape, out_spec) = (spread, packed) if undo else (packed, spread)
+
+    def shuffle_kernel(x_ref: Any, y_ref: Any) -> None:
+        store(y_ref, load(x_ref).reshape(tile).transpose(order).reshape(y_ref.shape))
+
+    y = pallas_call(
+        shuffle_kernel,
+        ShapeDtypeStruct(out_shape, x.dtype),
+        name="pixel_shuffle_backward" if undo else "pixel_shuffle",
+        grid=tuple(axis.count for axis in (planes, rows, columns, square, square)),
+        in_specs=[in_spec],
+        out_specs=out_spec,
+        compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel",) * 5),
+    )(x.reshape(in_shape))
     return y if undo else y.reshape(len(x), height * r, width * r)
 
 
@@ -85,7 +94,7 @@ _shuffle.defvjp(lambda *args: (_shuffle(*args), None), lambda r, undo, _, dy: (_
     cases=cases.PIXEL_SHUFFLE,
     flops=lambda *_, **__: 0,
 )
-@compiled
+@jitted
 def pixel_shuffle(
     input: Float[Array, "*batch channels height width"], upscale_factor: int, *, layout: str = "NCHW"
 ) -> Float[Array, "*batch fewer_channels taller wider"]:

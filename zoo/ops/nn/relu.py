@@ -15,7 +15,7 @@ from jax import Array
 from jaxtyping import Float
 
 from zoo.core import arguments
-from zoo.core.compiled import compiled
+from zoo.core.jit import jitted
 from zoo.core.registry import operator, per_element
 from zoo.ops.nn.cases import activation as cases
 from zoo.templates.elementwise import apply_elementwise
@@ -34,7 +34,7 @@ def _relu_backward(dy: Array, x: Array) -> list[Array]:
 
 
 @operator(family="activation", reference=relu_reference, cases=cases.RELU, flops=per_element(1))
-@compiled
+@jitted
 def relu(input: Float[Array, "*shape"], inplace: bool = False) -> Float[Array, "*shape"]:
     r"""The rectified linear unit.
 
@@ -58,7 +58,7 @@ def leaky_relu_reference(input: Array, negative_slope: float = 0.01, inplace: bo
 
 
 @operator(family="activation", reference=leaky_relu_reference, cases=cases.LEAKY_RELU, flops=per_element(2))
-@compiled
+@jitted
 def leaky_relu(
     input: Float[Array, "*shape"], negative_slope: float = 0.01, inplace: bool = False
 ) -> Float[Array, "*shape"]:
@@ -98,7 +98,7 @@ def _exp_minus_one(x: Array) -> Array:
 
 
 @operator(family="activation", reference=elu_reference, cases=cases.ELU, flops=per_element(4))
-@compiled
+@jitted
 def elu(input: Float[Array, "*shape"], alpha: float = 1.0, inplace: bool = False) -> Float[Array, "*shape"]:
     r"""The exponential linear unit.
 
@@ -137,7 +137,7 @@ def _hardswish_backward(dy: Array, x: Array) -> list[Array]:
 
 
 @operator(family="activation", reference=hardswish_reference, cases=cases.HARDSWISH, flops=per_element(5))
-@compiled
+@jitted
 def hardswish(input: Float[Array, "*shape"], inplace: bool = False) -> Float[Array, "*shape"]:
     r"""SiLU with a straight ramp in place of the sigmoid, which spares the exponential.
 

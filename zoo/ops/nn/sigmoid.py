@@ -15,7 +15,7 @@ from jax import Array
 from jaxtyping import Float
 
 from zoo.core import arguments
-from zoo.core.compiled import compiled
+from zoo.core.jit import jitted
 from zoo.core.registry import operator, per_element
 from zoo.ops.nn.cases import activation as cases
 from zoo.templates.elementwise import apply_elementwise
@@ -31,7 +31,7 @@ def _sigmoid_slope(x: Array) -> Array:
 
 
 @operator(family="activation", reference=sigmoid_reference, cases=cases.SIGMOID, flops=per_element(4))
-@compiled
+@jitted
 def sigmoid(input: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     r"""The logistic function, which squeezes any number between 0 and 1.
 
@@ -55,7 +55,7 @@ def tanh_reference(input: Array) -> Array:
 
 
 @operator(family="activation", reference=tanh_reference, cases=cases.TANH, flops=per_element(1))
-@compiled
+@jitted
 def tanh(input: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     r"""The hyperbolic tangent, which squeezes any number between -1 and 1.
 
@@ -83,7 +83,7 @@ def _log_one_plus_exp(x: Array) -> Array:
 
 
 @operator(family="activation", reference=softplus_reference, cases=cases.SOFTPLUS, flops=per_element(8))
-@compiled
+@jitted
 def softplus(
     input: Float[Array, "*shape"], beta: float = 1.0, threshold: float = 20.0
 ) -> Float[Array, "*shape"]:
@@ -131,7 +131,7 @@ def _mish_backward(dy: Array, x: Array) -> list[Array]:
 
 
 @operator(family="activation", reference=mish_reference, cases=cases.MISH, flops=per_element(10))
-@compiled
+@jitted
 def mish(input: Float[Array, "*shape"], inplace: bool = False) -> Float[Array, "*shape"]:
     r"""A smooth ReLU that dips a little below zero, as SiLU does.
 

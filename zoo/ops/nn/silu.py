@@ -11,7 +11,7 @@ from jax import Array
 from jaxtyping import Float
 
 from zoo.core import arguments
-from zoo.core.compiled import compiled
+from zoo.core.jit import jitted
 from zoo.core.registry import operator, per_element
 from zoo.ops.nn.cases import activation as cases
 from zoo.templates.elementwise import apply_elementwise
@@ -31,7 +31,7 @@ def silu_slope(x: Array) -> Array:
 
 
 @operator(family="activation", reference=silu_reference, cases=cases.SILU, flops=per_element(5))
-@compiled
+@jitted
 def silu(input: Float[Array, "*shape"], inplace: bool = False) -> Float[Array, "*shape"]:
     r"""The sigmoid linear unit.
 

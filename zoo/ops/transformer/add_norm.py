@@ -14,17 +14,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, ShapeDtypeStruct, lax
+from jax import Array, ShapeDtypeStruct
 from jaxtyping import Float
 
 from zoo.core import arguments
-from zoo.core.compiled import compiled, vary_together
+from zoo.core.jit import jitted
+from zoo.core.operands import like, reduced_shape, vary_together
 from zoo.core.registry import operator, per_element
 from zoo.ops.nn.norm import FLOAT32_EPS, Norm, Shape, checked_axes, layer_norm_reference, rms_norm_reference
 from zoo.ops.transformer.cases import add_norm as cases
 from zoo.templates.reduce import sum_like
 from zoo.templates.rows import Row, map_rows
-from zoo.templates.sheet import like, reduced_shape
 
 
 def add_layer_norm_reference(input: Array, residual: Array, *args: Any, **kwargs: Any) -> tuple[Array, Array]:
@@ -37,40 +37,28 @@ def add_rms_norm_reference(input: Array, residual: Array, *args: Any, **kwargs: 
 
 def _forward(norm: Norm, x: Array, residual: Array, weight: Array, bias: Array) -> Any:
     def body(row: Row, x: Array, residual: Array, weight: Array, bias: Array) -> tuple[Array, ...]:
-        total = x + residual
-        mean = row.mean(total) if norm.centred else jnp.zeros((1, 1), jnp.float32)
-        centred = total - mean
-        scale = lax.rsqrt(row.mean(centred * centred) + norm.eps)
-        return centred * scale * weight + bias, total, mean, scale
+        return (total := x + residual), *norm.of_rows(row, total, weight, bias)
 
     statistic = ShapeDtypeStruct(reduced_shape(x.shape, norm.axes), jnp.float32)
-    outputs = [like(x), like(residual), statistic, statistic]
-    y, total, mean, scale = map_rows(
-        body, x, residual, weight, bias, axes=norm.axes, outputs=outputs, name=norm.name
-    )
+    arrays, outputs = (x, residual, weight, bias), [like(residual), like(x), statistic, statistic]
+    total, y, mean, variance = map_rows(body, *arrays, axes=norm.axes, outputs=outputs, name=norm.name)
     # A sum rounded to 16 bits is not the one that was normalized, so then the backward pass adds again.
     terms = (total,) if total.dtype == jnp.float32 else (x, residual)
-    return (y, total), (weight, bias, mean, scale, *terms)
+    return (y, total), (weight, bias, mean, variance, *terms)
 
 
 def _backward(norm: Norm, saved: Any, gradients: tuple[Array, Array]) -> tuple[Array, ...]:
     (weight, bias, *statistics_and_terms), (dy, d_total) = saved, gradients
 
-    def normalized(mean: Array, scale: Array, *terms: Array) -> Array:
-        return (functools.reduce(jnp.add, terms) - mean) * scale
+    def added(dy: Array, mean: Array, variance: Array, *terms: Array) -> tuple[Array, Array, Array, Array]:
+        return dy, functools.reduce(jnp.add, terms), mean, variance
 
-    def body(
-        row: Row, d_total: Array, weight: Array, dy: Array, mean: Array, scale: Array, *terms: Array
-    ) -> Array:
-        x_hat, g = normalized(mean, scale, *terms), dy * weight
-        return d_total + (g - (row.mean(g) if norm.centred else 0) - x_hat * row.mean(g * x_hat)) * scale
-
-    def weight_gradient(dy: Array, *tiles: Array) -> Array:
-        return dy * normalized(*tiles)
+    def body(row: Row, d_total: Array, weight: Array, *tiles: Array) -> Array:
+        return d_total + norm.input_gradient(row, *added(*tiles), weight)
 
     name, arrays = f"{norm.name}_backward", (dy, *statistics_and_terms)
     (d_sum,) = map_rows(body, d_total, weight, *arrays, axes=norm.axes, outputs=[like(d_total)], name=name)
-    d_weight = sum_like(weight, weight_gradient, *arrays, name=f"{name}_weight")
+    d_weight = sum_like(weight, lambda *xs: norm.weight_terms(*added(*xs)), *arrays, name=f"{name}_weight")
     return d_sum.astype(dy.dtype), d_sum, d_weight, sum_like(bias, lambda dy: dy, dy, name=f"{name}_bias")
 
 
@@ -101,7 +89,7 @@ def _add_norm(
 @operator(
     family="transformer", reference=add_layer_norm_reference, cases=cases.ADD_LAYER_NORM, flops=per_element(8)
 )
-@compiled
+@jitted
 def add_layer_norm(
     input: Float[Array, "*shape"],
     residual: Float[Array, "*shape"],
@@ -118,7 +106,7 @@ def add_layer_norm(
     Args:
         input: [..., *normalized_shape].
         residual: In the input's shape. It may be float32 beside a 16-bit input, and so may the parameters.
-        normalized_shape: The last sides of the input, which together make a row.
+        normalized_shape: The last axes of the input, which together make a row.
         weight: [*normalized_shape].
         bias: [*normalized_shape].
         eps: Added to the variance.
@@ -140,7 +128,7 @@ def add_layer_norm(
 @operator(
     family="transformer", reference=add_rms_norm_reference, cases=cases.ADD_RMS_NORM, flops=per_element(5)
 )
-@compiled
+@jitted
 def add_rms_norm(
     input: Float[Array, "*shape"],
     residual: Float[Array, "*shape"],
@@ -155,7 +143,7 @@ def add_rms_norm(
     Args:
         input: [..., *normalized_shape].
         residual: In the input's shape. It may be float32 beside a 16-bit input, and so may `weight`.
-        normalized_shape: The last sides of the input, which together make a row.
+        normalized_shape: The last axes of the input, which together make a row.
         weight: [*normalized_shape].
         eps: Added to the mean square. By default float32's machine epsilon, 1.2e-7.
 

@@ -12,7 +12,7 @@ from jax import Array
 from jaxtyping import Float
 
 from zoo.core import arguments
-from zoo.core.compiled import compiled
+from zoo.core.jit import jitted
 from zoo.core.registry import operator, per_element
 from zoo.ops.nn.gelu import gelu_reference, gelu_slope, gelu_tile
 from zoo.ops.nn.silu import silu_reference, silu_slope, silu_tile
@@ -43,7 +43,7 @@ def _gated(f: Tile, slope: Tile, gate: Array, up: Array, name: str) -> Array:
 
 
 @operator(family="transformer", reference=swiglu_reference, cases=cases.SWIGLU, flops=per_element(6))
-@compiled
+@jitted
 def swiglu(gate: Float[Array, "*#shape"], up: Float[Array, "*#shape"]) -> Float[Array, "*shape"]:
     r"""Multiply one array by the SiLU of another, as Llama's feed-forward layer does.
 
@@ -61,7 +61,7 @@ def swiglu(gate: Float[Array, "*#shape"], up: Float[Array, "*#shape"]) -> Float[
 
 
 @operator(family="transformer", reference=geglu_reference, cases=cases.GEGLU, flops=per_element(19))
-@compiled
+@jitted
 def geglu(
     gate: Float[Array, "*#shape"], up: Float[Array, "*#shape"], approximate: str = "none"
 ) -> Float[Array, "*shape"]:

@@ -7,32 +7,34 @@ With q as in `zoo.ops.nn.cross_entropy`, which for a plain target is a single 1,
 
 The logits z are tokens × classes: 800 MB for 4,096 tokens and 49,152 classes, and dz is as much again.
 
-Forward, each tile of z is folded into a few sums for each token as soon as it is finished, and dropped.
+Forward, each tile of z is added to a few sums for each token as soon as it is finished, and dropped.
 
 Backward, z is computed again. dx sums dz over the classes and dW sums it over the tokens, and no one tile
 can own both sums. So the classes are taken a chunk at a time: one kernel writes the chunk's dz, two more
 use it, and the next chunk takes its memory. That is four matmuls in all, where the plain way has three.
 """
 
-import dataclasses
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Float, Int
 
 from zoo.core import arguments
-from zoo.core.compiled import compiled, is_float, vary_together
-from zoo.core.launch import Ids, Operand, Refs
+from zoo.core.call import pallas_call, tiled
+from zoo.core.jit import jitted
+from zoo.core.operands import is_float, vary_together
 from zoo.core.registry import operator
-from zoo.core.target import Target, per_target
-from zoo.core.tiles import dot, load, store
+from zoo.core.target import Target
+from zoo.core.tiles import dot, load
 from zoo.ops.math import reductions
 from zoo.ops.nn.cross_entropy import (
+    Loss,
     check_class_indices,
     check_one_per_class,
     check_options,
@@ -41,9 +43,9 @@ from zoo.ops.nn.cross_entropy import (
 from zoo.ops.nn.linear import linear_reference
 from zoo.ops.transformer.cases import linear_cross_entropy as cases
 from zoo.templates.elementwise import apply_elementwise
-from zoo.templates.fold import fold
 from zoo.templates.gemm import multiply_tiles
 from zoo.templates.reduce import sum_like
+from zoo.templates.rows import Row, map_rows
 
 _CLASSES_PER_CHUNK = 2048
 
@@ -64,106 +66,87 @@ def linear_cross_entropy_reference(
     return loss.reshape(target.shape) if loss.ndim else loss
 
 
-@dataclasses.dataclass(frozen=True)
-class _Loss:
-    classes: int
-    ignore_index: int
-    smoothing: float
-
-    def wanted(self, is_target: Array, weight: Array) -> Array:
-        """q, for a tile of classes."""
-        t = is_target.astype(jnp.float32)
-        return weight * ((1 - self.smoothing) * t + self.smoothing / self.classes if self.smoothing else t)
-
-
-class _Sums(NamedTuple):
-    """What a token keeps of the classes seen so far."""
-
-    top: Array  # m
-    exp: Array  # Σ exp(z − m)
-    score: Array  # Σ q z
-    mass: Array  # Σ q
-    worth: Array  # the target class's weight: what the token counts for in a mean
-
-
-@per_target
+@tiled
 def _token_losses(
-    target: Target, loss: _Loss, x: Array, w: Array, bias: Array, weight: Array, labels: Array
+    target: Target, loss: Loss, x: Array, w: Array, bias: Array, weight: Array, labels: Array
 ) -> list[Array]:
-    """For each token: its loss, its count, m, log Σ exp(z − m) and Σ q."""
-    want_tokens, want_classes, want_k = target.pick(
-        cpu=(512, 1024, 2048), tpu=(512, 512, 1024), gpu=(128, 128, 128 // x.dtype.itemsize)
+    """For each token: its loss, what it counts for in a mean, m, log Σ exp(z − m) and Σ q."""
+    tokens, classes, k = target.tiles(
+        {"tokens": len(x), "classes": len(w), "k": x.shape[1]},
+        cpu=(512, 1024, 2048),
+        tpu=(512, 512, 1024),
+        gpu=(128, 128, 128 // x.dtype.itemsize),
+        matrix=True,
     )
-    tokens = target.split(len(x), want_tokens, matrix=True)
-    classes = target.split(len(w), want_classes, matrix=True)
-    k = target.split(x.shape[1], want_k, matrix=True)
+    # There are few tiles of tokens, so the classes are split into parts, each with sums of its own.
+    parts = target.parts(classes.count, programs=tokens.count, elements=classes.tile * k.size)
 
-    def init() -> tuple[Array, _Sums]:
-        zero = jnp.zeros((tokens.tile, 1), jnp.float32)
-        # m starts finite, so that a whole tile of -inf does not lead to -inf − -inf, which is NaN.
-        lowest = jnp.full_like(zero, jnp.finfo(jnp.float32).min)
-        return jnp.zeros((tokens.tile, classes.tile), jnp.float32), _Sums(lowest, zero, zero, zero, zero)
+    def sums_kernel(
+        x_ref: Any, w_ref: Any, bias_ref: Any, weight_ref: Any, labels_ref: Any, *refs: Any
+    ) -> None:
+        """The outputs are the accumulators: m, Σ exp(z − m), Σ q z, Σ q and the target's weight."""
+        top_ref, exp_ref, score_ref, mass_ref, share_ref, product_ref = refs
+        part, step, s = pl.program_id(0), pl.program_id(2), pl.program_id(3)
+        c, total = parts.index(part, step), functools.partial(jnp.sum, axis=1, keepdims=True)
 
-    def step(ids: Ids, refs: Refs, carry: tuple[Array, _Sums]) -> tuple[Array, _Sums]:
-        (_, c, d), (product, old) = ids, carry
-        new = dot(k.mask(refs.x[...], d, 1), k.mask(refs.w[...], d, 1), transpose_b=True)
-        product = new if k.count == 1 else product + new
+        @pl.when((step == 0) & (s == 0))
+        def _() -> None:
+            for ref in (exp_ref, score_ref, mass_ref, share_ref):
+                ref[...] = jnp.zeros_like(ref)
+            # m starts finite, so that a whole tile of -inf does not lead to -inf − -inf, which is NaN.
+            top_ref[...] = jnp.full_like(top_ref, jnp.finfo(jnp.float32).min)
 
-        def absorb() -> tuple[Array, _Sums]:
-            z = classes.mask(product + load(refs.bias), c, 1, -jnp.inf)
-            is_target = refs.labels[...] == classes.positions(c, 1)
-            weight = classes.mask(load(refs.weight), c, 1)
-            q = loss.wanted(is_target, weight)
-            top = jnp.maximum(old.top, z.max(axis=1, keepdims=True))
-            total = functools.partial(jnp.sum, axis=1, keepdims=True)
-            return jnp.zeros_like(product), _Sums(
-                top=top,
-                exp=old.exp * jnp.exp(old.top - top) + total(jnp.exp(z - top)),
-                score=old.score + total(jnp.where(q == 0, 0, q * z)),
-                mass=old.mass + total(q),
-                worth=old.worth + total(jnp.where(is_target, weight, 0)),
-            )
+        @pl.when(s == 0)
+        def _() -> None:
+            product_ref[...] = jnp.zeros_like(product_ref)
 
-        return absorb() if k.count == 1 else lax.cond(d == k.count - 1, absorb, lambda: (product, old))
+        product_ref[...] += dot(k.mask(x_ref[...], s, 1), k.mask(w_ref[...], s, 1), transpose_b=True)
 
-    def finish(ids: Ids, refs: Refs, carry: tuple[Array, _Sums]) -> None:
-        sums, labels = carry[1], refs.labels[...]
-        log_sum, ignored = jnp.log(sums.exp), labels == loss.ignore_index
-        mass = jnp.where((labels >= 0) & (labels < loss.classes), sums.mass, jnp.nan)
-        store(refs.loss, jnp.where(ignored, 0, (mass * sums.top - sums.score) + mass * log_sum))
-        store(refs.count, jnp.where(ignored, 0, sums.worth))
-        store(refs.top, sums.top)
-        store(refs.log_sum, log_sum)
-        store(refs.mass, mass)
+        @pl.when((s == k.count - 1) & parts.has(part, step))
+        def _() -> None:
+            z = classes.mask(product_ref[...] + load(bias_ref), c, 1, -jnp.inf)
+            labels, index = labels_ref[...], classes.positions(c, 1)
+            weight = classes.mask(load(weight_ref), c, 1)
+            q = loss.wanted(labels, index, weight)
+            top = jnp.maximum(top_ref[...], z.max(axis=1, keepdims=True))
+            exp_ref[...] = exp_ref[...] * jnp.exp(top_ref[...] - top) + total(jnp.exp(z - top))
+            score_ref[...] += total(jnp.where(q == 0, 0, q * z))
+            mass_ref[...] += total(q)
+            share_ref[...] += total(jnp.where(labels == index, weight, 0))
+            top_ref[...] = top
 
-    def by_token(array: Any) -> Operand:
-        return Operand(array, (tokens.tile, 1), lambda t, c, d: (t, 0))
-
-    def by_class(array: Array) -> Operand:
-        return Operand(array[None], (1, classes.tile), lambda t, c, d: (0, c))
-
-    column = ShapeDtypeStruct(labels.shape, jnp.float32)
-    return fold(
-        target,
-        init,
-        step,
-        finish,
+    per_class = pl.BlockSpec((1, classes.tile), lambda part, t, step, s: (0, parts.index(part, step)))
+    sums = pallas_call(
+        sums_kernel,
+        [ShapeDtypeStruct((parts.count, *labels.shape), jnp.float32)] * 5,
         name="linear_cross_entropy",
-        grid=(tokens.count, classes.count, k.count),
-        over=[1, 2],
-        inputs={
-            "x": Operand(x, (tokens.tile, k.tile), lambda t, c, d: (t, d)),
-            "w": Operand(w, (classes.tile, k.tile), lambda t, c, d: (c, d)),
-            "bias": by_class(bias),
-            "weight": by_class(weight),
-            "labels": by_token(labels),
-        },
-        outputs={name: by_token(column) for name in ("loss", "count", "top", "log_sum", "mass")},
-    )
+        grid=(parts.count, tokens.count, parts.steps, k.count),
+        in_specs=[
+            pl.BlockSpec((tokens.tile, k.tile), lambda part, t, step, s: (t, s)),
+            pl.BlockSpec((classes.tile, k.tile), lambda part, t, step, s: (parts.index(part, step), s)),
+            per_class,
+            per_class,
+            pl.BlockSpec((tokens.tile, 1), lambda part, t, step, s: (t, 0)),
+        ],
+        out_specs=[pl.BlockSpec((None, tokens.tile, 1), lambda part, t, step, s: (part, t, 0))] * 5,
+        scratch_shapes=[pltpu.VMEM((tokens.tile, classes.tile), jnp.float32)],
+        compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel",) * 2 + ("arbitrary",) * 2),
+    )(x, w, bias[None], weight[None], labels)
+
+    def merge(row: Row, labels: Array, tops: Array, exps: Array, *others: Array) -> tuple[Array, ...]:
+        top, is_ignored = row.max(tops), labels == loss.ignore_index
+        log_sum, (score, mass, share) = jnp.log(row.sum(exps * jnp.exp(tops - top))), map(row.sum, others)
+        mass = jnp.where((labels >= 0) & (labels < loss.classes), mass, jnp.nan)
+        token_loss = (mass * top - score) + mass * log_sum
+        return jnp.where(is_ignored, 0, token_loss), jnp.where(is_ignored, 0, share), top, log_sum, mass
+
+    outputs = [ShapeDtypeStruct((1, *labels.shape), jnp.float32)] * 5
+    merged = map_rows(merge, labels, *sums, axes=[0], outputs=outputs, name="linear_cross_entropy_parts")
+    return [y[0] for y in merged]
 
 
-@per_target
-def _gradients(target: Target, loss: _Loss, saved: Any, dy: Array) -> tuple[Array, Array, Array]:
+@tiled
+def _gradients(target: Target, loss: Loss, saved: Any, dy: Array) -> tuple[Array, Array, Array]:
     x, w, bias, weight, labels, *statistics = saved
     name = "linear_cross_entropy_backward"
     chunks = pl.cdiv(loss.classes, target.max_tile or _CLASSES_PER_CHUNK)
@@ -171,7 +154,7 @@ def _gradients(target: Target, loss: _Loss, saved: Any, dy: Array) -> tuple[Arra
 
     def logit_gradient(product: Array, bias: Array, weight: Array, index: Array, *by_token: Array) -> Array:
         labels, dy, top, log_sum, mass = by_token
-        dz = dy * (jnp.exp(product + bias - top - log_sum) * mass - loss.wanted(labels == index, weight))
+        dz = dy * (jnp.exp(product + bias - top - log_sum) * mass - loss.wanted(labels, index, weight))
         return jnp.where((labels == loss.ignore_index) | (index < 0), 0, dz)
 
     def one_chunk(gradients: tuple[Array, Array, Array], first: Array) -> Any:
@@ -195,40 +178,33 @@ def _gradients(target: Target, loss: _Loss, saved: Any, dy: Array) -> tuple[Arra
 
     zeros = jnp.zeros_like(x, jnp.float32), jnp.zeros_like(w), jnp.zeros_like(bias)
     firsts = jnp.arange(0, loss.classes, size, dtype=jnp.int32)
-    with target.pinned():
-        (dx, dw, db), _ = lax.scan(one_chunk, zeros, firsts, reverse=True)
+    (dx, dw, db), _ = lax.scan(one_chunk, zeros, firsts, reverse=True)
     return dx.astype(x.dtype), dw, db
 
 
-def _forward(loss: _Loss, *arrays: Array) -> Any:
+def _forward(loss: Loss, *arrays: Array) -> Any:
     losses, counts, *statistics = _token_losses(loss, *arrays)
     return (losses, counts), (*arrays, *statistics)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _differentiable(loss: _Loss, *arrays: Array) -> tuple[Array, Array]:
+def _differentiable(loss: Loss, *arrays: Array) -> tuple[Array, Array]:
     return _forward(loss, *arrays)[0]
 
 
 _differentiable.defvjp(_forward, lambda loss, saved, dy: (*_gradients(loss, saved, dy[0]), None, None))
 
 
-@compiled
+@jitted
 def _linear_cross_entropy(
-    loss: _Loss,
-    reduction: str,
-    input: Array,
-    w: Array,
-    bias: Array | None,
-    weight: Array | None,
-    target: Array,
+    loss: Loss, input: Array, w: Array, bias: Array | None, weight: Array | None, target: Array
 ) -> Array:
     x, labels = input.reshape(target.size, w.shape[1]), target.reshape(-1, 1).astype(jnp.int32)
     bias = jnp.zeros(loss.classes, jnp.float32) if bias is None else bias
     weight = jnp.ones(loss.classes, jnp.float32) if weight is None else weight
     losses, counts = _differentiable(loss, *vary_together((x, w, bias, weight, labels)))
-    y = losses.reshape(target.shape) if reduction == "none" else reductions.sum(losses)
-    if reduction == "mean":
+    y = losses.reshape(target.shape) if loss.reduction == "none" else reductions.sum(losses)
+    if loss.reduction == "mean":
         count = reductions.sum(lax.stop_gradient(counts))
         y = apply_elementwise(jnp.divide, y, count, name="linear_cross_entropy_mean")
     return y.astype(input.dtype)
@@ -239,7 +215,7 @@ def _check_arrays(input: Array, linear_weight: Array, target: Array, **by_class:
     arguments.optional_floats(**by_class)
     if linear_weight.ndim > 2:
         raise NotImplementedError(
-            f"A linear_weight of more than two sides is not built, but got shape {linear_weight.shape}. "
+            f"A linear_weight of more than two axes is not built, but got shape {linear_weight.shape}. "
             "Use zoo.linear and zoo.cross_entropy."
         )
     if input.ndim == 0 or linear_weight.shape[1:] != input.shape[-1:] or len(linear_weight) == 0:
@@ -287,7 +263,7 @@ def linear_cross_entropy(
 
     Args:
         input: [..., width].
-        linear_weight: [classes, width]. More sides are not built.
+        linear_weight: [classes, width]. More axes are not built.
         target: Class indices, [...]. Probabilities are not built.
         linear_bias: [classes].
         weight: [classes]: how much each class counts. It gets no gradient.
@@ -302,7 +278,7 @@ def linear_cross_entropy(
         A scalar, or with `reduction="none"` the target's shape.
 
     Differences from PyTorch:
-        The input may have any number of leading sides. The logits of a 16-bit input are not rounded to 16
+        The input may have any number of leading axes. The logits of a 16-bit input are not rounded to 16
         bits. Under `jax.jit` the targets are not known in time to refuse one that is not a class. Such a
         target gives NaN.
 
@@ -315,6 +291,6 @@ def linear_cross_entropy(
     _check_arrays(input, linear_weight, target, linear_bias=linear_bias, weight=weight)
     smoothing = check_options(reduction, label_smoothing)
     ignored = -100 if ignore_index is None else arguments.whole_number("ignore_index", ignore_index)
-    loss = _Loss(len(linear_weight), ignored, smoothing)
+    loss = Loss(len(linear_weight), ignored, reduction, smoothing)
     check_class_indices(target, loss.classes, ignored)
-    return _linear_cross_entropy(loss, reduction, input, linear_weight, linear_bias, weight, target)
+    return _linear_cross_entropy(loss, input, linear_weight, linear_bias, weight, target)

@@ -16,7 +16,7 @@ from jax import Array
 from jaxtyping import Float
 
 from zoo.core import arguments
-from zoo.core.compiled import compiled
+from zoo.core.jit import jitted
 from zoo.core.registry import operator, per_element
 from zoo.ops.transformer.cases import rope as cases
 from zoo.templates.elementwise import apply_elementwise
@@ -41,7 +41,7 @@ def _turn_gradient(d_out: tuple[Array, Array], a: Array, b: Array, cos: Array, s
 
 
 @operator(family="transformer", reference=rope_reference, cases=cases.ROPE, flops=per_element(3))
-@compiled
+@jitted
 def rope(
     x: Float[Array, "*batch T D"],
     cos: Float[Array, "*#batch #T pairs"],

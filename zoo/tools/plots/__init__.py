@@ -5,7 +5,7 @@ from zoo.backends.extras import require
 require("lessons", "matplotlib")
 
 # ruff: noqa: E402
-from zoo.tools.drawing import BLUE, GREEN, ORANGE, RED
+from zoo.tools.drawing.operands import BLUE, GREEN, ORANGE, RED
 from zoo.tools.plots.errors import plot_errors
 from zoo.tools.plots.picture import Picture
 from zoo.tools.plots.roofline import plot_roofline

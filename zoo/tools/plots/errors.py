@@ -9,15 +9,15 @@ from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from zoo.tools.check import compare
-from zoo.tools.drawing import INK, MOST_OUTLINES, RED, plane
+from zoo.tools.drawing.operands import INK, MOST_OUTLINES, RED, plane
 from zoo.tools.plots.picture import Picture
+from zoo.tools.tolerance import compare
 
 
 def plot_errors(got: Any, expected: Any, tile: Sequence[int] | None = None) -> Figure:
     """Draw where an array differs from its reference by more than `zoo.check` allows.
 
-    Of an array with more than two sides, the matrix with the most wrong elements is drawn.
+    Of an array with more than two axes, the matrix with the most wrong elements is drawn.
 
     Args:
         got: A kernel's output.
@@ -47,9 +47,9 @@ def plot_errors(got: Any, expected: Any, tile: Sequence[int] | None = None) -> F
         interpolation="nearest",
     )
     if tile is not None:
-        for size, side, axis in zip((rows, columns), plane(tile), (axes.yaxis, axes.xaxis), strict=True):
-            if size / side <= MOST_OUTLINES:
-                edges = range(0, size, side)
+        for size, length, axis in zip((rows, columns), plane(tile), (axes.yaxis, axes.xaxis), strict=True):
+            if size / length <= MOST_OUTLINES:
+                edges = range(0, size, length)
                 axis.set_ticks(edges[:: math.ceil(len(edges) / 8)])
                 axis.set_ticks(edges, minor=True)
                 axis.grid(which="both", color="white", linewidth=1)

@@ -3,20 +3,20 @@
 import itertools
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
-from zoo.tools.drawing import BLUE, GREEN, INK, ORANGE, RED
+from zoo.tools.drawing.operands import BLUE, GREEN, INK, ORANGE, RED
 from zoo.tools.plots.picture import Picture
-from zoo.tools.roofline import Roofline
 from zoo.tools.tables import metric
 
 _MOST_POINTS = 12
 
 
-def plot_roofline(roofline: Roofline, work: Mapping[str, Sequence[float]]) -> Figure:
+def plot_roofline(roofline: Any, work: Mapping[str, Sequence[float]]) -> Figure:
     """Draw the two roofs, and a mark for each `(flops, bytes)` or `(flops, bytes, seconds)`.
 
     Work that was timed is a filled mark at the speed that it reached. Other work is a hollow mark on the
@@ -53,11 +53,11 @@ def plot_roofline(roofline: Roofline, work: Mapping[str, Sequence[float]]) -> Fi
     axes.set(xscale="log", yscale="log", xlim=(x[0], x[-1]), xlabel="FLOPs per byte", ylabel="FLOP/s")
     axes.axvspan(x[0], roofline.ridge, color=INK, alpha=0.05, linewidth=0)
     axes.set_ylim(top=max(axes.get_ylim()[1], 3 * roofline.flops_per_second))
-    for side, at, text in (
+    for align, at, text in (
         ("left", 0.02, f"memory-bound: {metric(roofline.bytes_per_second, 'B/s')}"),
         ("right", 0.98, f"compute-bound: {metric(roofline.flops_per_second, 'FLOP/s')}"),
     ):
-        axes.text(at, 0.97, text, transform=axes.transAxes, ha=side, va="top", fontsize=9, color=INK)
+        axes.text(at, 0.97, text, transform=axes.transAxes, ha=align, va="top", fontsize=9, color=INK)
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(FuncFormatter(lambda value, _: metric(value)))
         axis.set_minor_formatter(NullFormatter())

@@ -10,7 +10,7 @@ from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch, Rectangle
 
-from zoo.tools.drawing import (
+from zoo.tools.drawing.operands import (
     BLUE,
     INK,
     MOST_OUTLINES,
@@ -23,9 +23,9 @@ from zoo.tools.drawing import (
     step_position,
     tile_caption,
 )
-from zoo.tools.explain import Block, Launch
+from zoo.tools.launches.costs import Block, Launch
 from zoo.tools.plots.picture import Picture
-from zoo.tools.tables import sides
+from zoo.tools.tables import shape_text
 
 _PANELS_IN_A_ROW = 4
 _PANEL_INCHES = 2.2
@@ -36,8 +36,8 @@ def plot_tiles(
 ) -> Figure:
     """Draw each operand as its tiles, and colour the ones that one grid step reads and writes.
 
-    An operand is drawn by its last two sides, and the slice under it gives the others. Long sides are
-    shortened, but sides of equal size get equal length. A part that no step visits stays white.
+    An operand is drawn by its last two axes, and the slice under it gives the others. Long axes are
+    shortened, but axes of equal size get equal length. A part that no step visits stays white.
     In a reduction, all the steps that contribute to an output tile count as writing it.
 
     Args:
@@ -95,7 +95,7 @@ def _overhangs(block: Block) -> bool:
 def _draw_operand(axes: Axes, block: Block, name: str, step: int) -> None:
     size, tile = np.array(plane(block.array_shape)), np.array(plane(block.shape))
     axes.set_title(
-        f"{name}: {sides(block.array_shape)}\ntiles of {sides(block.shape)}",
+        f"{name}: {shape_text(block.array_shape)}\ntiles of {shape_text(block.shape)}",
         fontsize=10,
         color=INK,
         parse_math=False,
@@ -121,7 +121,7 @@ def _draw_operand(axes: Axes, block: Block, name: str, step: int) -> None:
 
 def _draw_tiles(axes: Axes, corners: np.ndarray, tile: np.ndarray) -> None:
     """Translucent tiles, so that the places where they overlap are darker."""
-    counts = np.array([len(np.unique(corners[:, side])) for side in range(2)])
+    counts = np.array([len(np.unique(corners[:, dim])) for dim in range(2)])
     outline = np.array([[0, 0], [0, 1], [1, 1], [1, 0]]) * tile
     polygons = (corners[:, None] + outline)[..., ::-1]
     # As an image, a million tiles make no larger a file than ten.
@@ -135,11 +135,11 @@ def _draw_tiles(axes: Axes, corners: np.ndarray, tile: np.ndarray) -> None:
         axes.add_collection(PolyCollection(list(polygons), facecolor="none", edgecolor=TILE, linewidth=0.7))
         return
     notes = []
-    for side, line in enumerate((axes.axhline, axes.axvline)):
-        if counts[side] > MOST_OUTLINES:
-            notes.append(f"{counts[side]} tiles {('down', 'across')[side]}")
+    for dim, line in enumerate((axes.axhline, axes.axvline)):
+        if counts[dim] > MOST_OUTLINES:
+            notes.append(f"{counts[dim]} tiles {('down', 'across')[dim]}")
         else:
-            for start in np.unique(corners[:, side]):
+            for start in np.unique(corners[:, dim]):
                 line(start, color=TILE, linewidth=0.7, zorder=1)
     axes.text(
         0.5,
@@ -154,10 +154,10 @@ def _draw_tiles(axes: Axes, corners: np.ndarray, tile: np.ndarray) -> None:
 
 
 def _hatch_outside(axes: Axes, size: np.ndarray, low: np.ndarray, high: np.ndarray) -> None:
-    for side in range(2):
-        for start, stop in ((low[side], 0), (size[side], high[side])):
+    for dim in range(2):
+        for start, stop in ((low[dim], 0), (size[dim], high[dim])):
             corner, lengths = low.astype(float), (high - low).astype(float)
-            corner[side], lengths[side] = start, stop - start
+            corner[dim], lengths[dim] = start, stop - start
             style = {"facecolor": (1, 1, 1, 0.6), "edgecolor": TILE, "hatch": "////", "linewidth": 0}
             axes.add_patch(_box(corner, lengths, zorder=3, **style))
 

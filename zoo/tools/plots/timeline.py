@@ -1,18 +1,19 @@
 """The modelled schedules of a launch, as lanes of loads, arithmetic and stores."""
 
+from typing import Any
+
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter
 
 from zoo.core.arguments import whole_number
-from zoo.tools.drawing import BLUE, GREEN, INK, ORANGE
+from zoo.tools.drawing.operands import BLUE, GREEN, INK, ORANGE
 from zoo.tools.plots.picture import Picture
 from zoo.tools.tables import duration
-from zoo.tools.timeline import Timeline
 
 _LANES = {"load": (BLUE, "white"), "compute": (GREEN, "white"), "store": (ORANGE, "black")}
 
 
-def plot_timeline(timeline: Timeline, steps: int = 12) -> Figure:
+def plot_timeline(timeline: Any, steps: int = 12) -> Figure:
     """Draw the first `steps` grid steps without and with double buffering, on one time axis."""
     total = len(timeline.single.compute)
     steps = min(whole_number("steps", steps, least=1), total)

@@ -1,19 +1,16 @@
 """Bars of measured time."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from zoo.core.arguments import whole_number
-from zoo.tools.drawing import BLUE, INK, ORANGE, TILE
+from zoo.tools.drawing.operands import BLUE, INK, ORANGE, TILE
 from zoo.tools.plots.picture import Picture
 from zoo.tools.tables import duration
-
-if TYPE_CHECKING:
-    from zoo.tools.profile import Profile
 
 
 def plot_times(times: Mapping[str, Sequence[float]]) -> Figure:
@@ -35,7 +32,7 @@ def plot_times(times: Mapping[str, Sequence[float]]) -> Figure:
     return figure
 
 
-def plot_profile(profile: "Profile", rows: int = 12) -> Figure:
+def plot_profile(profile: Any, rows: int = 12) -> Figure:
     """Draw a bar for each of the slowest rows, with the time that the roofline allows inside it."""
     shown, rest = profile.rows[: whole_number("rows", rows, least=1)], profile.rows[rows:]
     bars = [(f"{r.name}\n{r.source}".strip(), r.seconds, BLUE if r.is_kernel else ORANGE) for r in shown]

@@ -51,9 +51,9 @@ def _reference(input, weight, block_size=8):
     return _to_images(y, *input.shape[:3])
 
 
-def _pixels(ref, side, i=0, j=0):
+def _pixels(ref, edge, i=0, j=0):
     """The blocks of a tile, shifted by a tap, as a matrix [pixels, channels]. Slicing the ref suits a GPU."""
-    return ref[:, i : i + side, j : j + side, :].astype(jnp.float32).reshape(-1, ref.shape[-1])
+    return ref[:, i : i + edge, j : j + edge, :].astype(jnp.float32).reshape(-1, ref.shape[-1])
 
 
 def _forward_kernel(x_ref, w_ref, y_ref):
@@ -65,10 +65,10 @@ def _forward_kernel(x_ref, w_ref, y_ref):
 
 
 def _weight_gradient_kernel(x_ref, dy_ref, dw_ref):
-    side = dy_ref.shape[1]
-    dy = _pixels(dy_ref, side)
+    edge = dy_ref.shape[1]
+    dy = _pixels(dy_ref, edge)
     for i, j in np.ndindex(dw_ref.shape[:2]):
-        dw_ref[i, j] = jax.lax.dot_general(_pixels(x_ref, side, i, j), dy, (((0,), (0,)), ((), ())))
+        dw_ref[i, j] = jax.lax.dot_general(_pixels(x_ref, edge, i, j), dy, (((0,), (0,)), ((), ())))
 
 
 class _Tiling:
@@ -77,21 +77,23 @@ class _Tiling:
     def __init__(self, target, x, taps, outputs):
         count, size, _, inputs = x.shape
         # A TPU joins the rows of a block cheaply if they are a multiple of 8 long. A GPU needs 16 pixels.
-        self.side = target.whole(size + -size % target.pick(cpu=1, tpu=8, gpu=4)).tile
-        self.blocks = target.split(count, target.pick(cpu=1024, tpu=512, gpu=64) // self.side**2)
+        self.edge = target.whole(size + -size % target.pick(cpu=1, tpu=8, gpu=4)).tile
+        pixels = self.edge**2
+        (self.blocks,) = target.tiles(
+            {"blocks": count}, cpu=(1024 // pixels,), tpu=(512 // pixels,), gpu=(64 // pixels,)
+        )
         self.ins = target.whole(inputs, matrix=True)
-        self.outs = target.split(outputs, target.pick(cpu=128, tpu=128, gpu=32), matrix=True)
+        (self.outs,) = target.tiles({"outputs": outputs}, cpu=(128,), tpu=(128,), gpu=(32,), matrix=True)
         self.grid = (self.blocks.count, self.outs.count)
-        self.dtype = jnp.float32 if target.platform == "tpu" and x.dtype == jnp.float16 else x.dtype
 
         # Every array is padded with zeros to whole tiles, so that no kernel needs a mask.
         count, outputs = self.blocks.count * self.blocks.tile, self.outs.count * self.outs.tile
-        bordered = (self.side + taps[0] - 1, self.side + taps[1] - 1, self.ins.tile)
-        self.x = _padded(x.astype(self.dtype), (count, *bordered), (0, taps[0] // 2, taps[1] // 2, 0))
+        bordered = (self.edge + taps[0] - 1, self.edge + taps[1] - 1, self.ins.tile)
+        self.x = _padded(x, (count, *bordered), (0, taps[0] // 2, taps[1] // 2, 0))
         self.x_spec = pl.BlockSpec((self.blocks.tile, *bordered), lambda b, o: (b, 0, 0, 0))
         self.w_shape, self.w_tile = (*taps, self.ins.tile, outputs), (*taps, self.ins.tile, self.outs.tile)
-        self.y_shape = (count, self.side, self.side, outputs)
-        y_tile = (self.blocks.tile, self.side, self.side, self.outs.tile)
+        self.y_shape = (count, self.edge, self.edge, outputs)
+        y_tile = (self.blocks.tile, self.edge, self.edge, self.outs.tile)
         self.y_spec = pl.BlockSpec(y_tile, lambda b, o: (b, 0, 0, o))
 
 
@@ -101,13 +103,13 @@ def _convolve(target, x, w, *, name):
     t = _Tiling(target, x, w.shape[:2], w.shape[3])
     y = zoo.pallas_call(
         _forward_kernel,
-        jax.ShapeDtypeStruct(t.y_shape, t.dtype),
+        jax.ShapeDtypeStruct(t.y_shape, x.dtype),
         grid=t.grid,
         in_specs=[t.x_spec, pl.BlockSpec(t.w_tile, lambda b, o: (0, 0, 0, o))],
         out_specs=t.y_spec,
         name=name,
-    )(t.x, _padded(w.astype(t.dtype), t.w_shape))
-    return y[: len(x), : x.shape[1], : x.shape[2], : w.shape[3]].astype(x.dtype)
+    )(t.x, _padded(w, t.w_shape))
+    return y[: len(x), : x.shape[1], : x.shape[2], : w.shape[3]]
 
 
 @zoo.tiled
@@ -121,7 +123,7 @@ def _weight_gradient(target, x, dy, taps):
         in_specs=[t.x_spec, t.y_spec],
         out_specs=pl.BlockSpec((None, *t.w_tile), lambda b, o: (b, 0, 0, 0, o)),
         name="block_conv2d_backward_weight",
-    )(t.x, _padded(dy.astype(t.dtype), t.y_shape))
+    )(t.x, _padded(dy, t.y_shape))
     return zoo.sum(sums, dim=0)[..., : x.shape[3], : dy.shape[3]].astype(x.dtype)
 
 

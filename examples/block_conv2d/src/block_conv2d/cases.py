@@ -5,7 +5,7 @@ from zoo import Case, Cases
 normal = Case.normal
 
 CASES = Cases(
-    # `zoo check` caps tiles at 8 a side, so that these small arrays cross tile edges.
+    # `zoo check` caps tiles at 8, so that these small arrays cross tile edges.
     checks=[
         Case("ragged blocks and tiles", normal(2, 9, 7, 3), normal(10, 3, 3, 3), block_size=4),
         Case("whole blocks", normal(1, 16, 8, 4), normal(4, 4, 3, 3)),

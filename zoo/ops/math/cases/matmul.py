@@ -4,7 +4,7 @@ from zoo.core.cases import Case, Cases, exactly, normal
 
 MATMUL = Cases(
     checks=[
-        Case("ragged on every side", normal(11, 19), normal(19, 13)),
+        Case("ragged on every axis", normal(11, 19), normal(19, 13)),
         Case("whole tiles", normal(16, 8), normal(8, 24)),
         Case("one short of a tile", normal(7, 7), normal(7, 7)),
         Case("one over a tile", normal(9, 9), normal(9, 9)),

@@ -14,7 +14,7 @@ _CHECKS = [
     Case("None keeps the height", normal(1, 2, 9, 10), (None, 3)),
     Case("None keeps the width", normal(1, 2, 9, 33), [4, None]),
     Case("larger than the input", normal(1, 2, 2, 3), (3, 10)),
-    Case("one side shrinks and one grows", normal(1, 2, 3, 17), (7, 2)),
+    Case("one axis shrinks and one grows", normal(1, 2, 3, 17), (7, 2)),
     Case("one pixel", normal(1, 1, 1, 1), 3),
     Case("unbatched", normal(3, 9, 7), (4, 3)),
     Case("channels last", normal(2, 9, 7, 11), (4, 3), layout="NHWC"),

@@ -23,7 +23,7 @@ def _shared(case: Callable[..., Case]) -> list[Case]:
         case("one image", normal(1, 4, 5, 5)),
         case("volumes", normal(2, 4, 2, 3, 3)),
         case("channels last", normal(2, 3, 3, 10), layout="NHWC"),
-        case("channels last, three sides", normal(3, 7, 4), layout="NHWC"),
+        case("channels last, three axes", normal(3, 7, 4), layout="NHWC"),
         case("no parameters", normal(2, 4, 9), weight=None, bias=None),
         case("weight alone", normal(2, 4, 5), bias=None),
         case("bias alone", normal(2, 4, 5), weight=None),

@@ -6,7 +6,7 @@ from zoo.core.cases import Case, Cases, exactly, normal
 
 
 def _checks(n: int) -> list[Case]:
-    """The cases for `n` spatial sides. Sizes are written for three, and the last `n` are used."""
+    """The cases for `n` spatial axes. Sizes are written for three, and the last `n` are used."""
 
     def case(name: str, channels: tuple[int, int, int], size: Any, taps: Any, **options: Any) -> Case:
         batch, inputs, outputs = channels
@@ -22,7 +22,7 @@ def _checks(n: int) -> list[Case]:
         case(
             "typical", (1, 2, 3), (2, 2, 17 if n == 1 else 9), (1, 2, 3), stride=(1, 1, 2), padding=(0, 0, 1)
         ),
-        case("ragged on every side", (2, 9, 11), small, cube, padding=1),
+        case("ragged on every axis", (2, 9, 11), small, cube, padding=1),
         case("whole tiles", (1, 8, 16), (2, 4, 8), (1, 1, 1)),
         case("one element", (1, 1, 1), (1, 1, 1), (1, 1, 1)),
         case("one output", (3, 2, 9), small, small),

@@ -11,7 +11,7 @@ def _case(name: str, shape: tuple[int, ...], outputs: int, taps: tuple[int, int]
 CONV_TRANSPOSE2D = Cases(
     checks=[
         _case("typical", (1, 2, 2, 4), 3, (2, 3), stride=(1, 2), padding=(0, 1)),
-        _case("ragged on every side", (2, 9, 3, 5), 11, (3, 3), padding=1),
+        _case("ragged on every axis", (2, 9, 3, 5), 11, (3, 3), padding=1),
         _case("whole tiles", (1, 8, 4, 4), 16, (2, 2), stride=2),
         _case("one element", (1, 1, 1, 1), 1, (1, 1)),
         _case("one pixel", (3, 9, 1, 1), 2, (4, 4), stride=2),

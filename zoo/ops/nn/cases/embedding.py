@@ -9,7 +9,7 @@ EMBEDDING = Cases(
         Case("one row", integers(5, high=1), normal(1, 7)),
         Case("one column", integers(12, high=10), normal(10, 1)),
         Case("batch of sequences", integers(3, 7, high=19), normal(19, 5)),
-        Case("three sides", integers(2, 3, 2, high=19), normal(19, 5)),
+        Case("three axes", integers(2, 3, 2, high=19), normal(19, 5)),
         Case("first and last row", exactly([0, 18, 18, 0]), normal(19, 5)),
         Case("rows at tile edges", exactly([7, 8, 15, 16]), normal(19, 5)),
         Case("all ids equal", exactly([9] * 27), normal(19, 5)),

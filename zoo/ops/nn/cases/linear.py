@@ -2,7 +2,7 @@ from zoo.core.cases import Case, Cases, normal
 
 LINEAR = Cases(
     checks=[
-        Case("ragged on every side", normal(11, 19), normal(13, 19), normal(13)),
+        Case("ragged on every axis", normal(11, 19), normal(13, 19), normal(13)),
         Case("no bias", normal(11, 19), normal(13, 19)),
         Case("whole tiles", normal(16, 8), normal(24, 8), normal(24)),
         Case("one short of a tile", normal(7, 7), normal(7, 7), normal(7)),
@@ -14,8 +14,8 @@ LINEAR = Cases(
         Case("unbatched", normal(19), normal(10, 19), normal(10)),
         Case("vector weight", normal(10, 19), normal(19)),
         Case("one bias for all", normal(10, 9), normal(11, 9), normal(1)),
-        Case("three sides", normal(3, 5, 9), normal(10, 9), normal(10)),
-        Case("five sides", normal(2, 1, 3, 2, 9), normal(10, 9), bias=normal(10)),
+        Case("three axes", normal(3, 5, 9), normal(10, 9), normal(10)),
+        Case("five axes", normal(2, 1, 3, 2, 9), normal(10, 9), bias=normal(10)),
         Case("no tokens", normal(0, 5), normal(3, 5), normal(3)),
         Case("no input features", normal(4, 0), normal(3, 0), normal(3)),
         Case("no outputs", normal(4, 5), normal(0, 5), normal(0)),

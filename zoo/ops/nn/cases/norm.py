@@ -4,8 +4,8 @@ from zoo.core.cases import Case, Cases, Input, exactly, normal
 def _row_norm(parameters: int) -> Cases:
     """Cases for a norm that takes a weight (1), or a weight and a bias (2)."""
 
-    def case(name: str, x: Input, sides: int = 1, given: int = parameters, **options: float) -> Case:
-        shape = x.shape[-sides:]
+    def case(name: str, x: Input, ndim: int = 1, given: int = parameters, **options: float) -> Case:
+        shape = x.shape[-ndim:]
         return Case(name, x, shape, *[normal(*shape, mean=1)] * given, **options)
 
     return Cases(
@@ -18,9 +18,9 @@ def _row_norm(parameters: int) -> Cases:
             case("rows of one", normal(5, 1), eps=0.5),
             case("no parameters", normal(11, 19), given=0),
             case("weight alone", normal(5, 7), given=1),
-            case("two normalized sides", normal(3, 4, 5), sides=2),
-            case("every side normalized", normal(3, 4, 5), sides=3),
-            case("four sides", normal(2, 3, 2, 10)),
+            case("two normalized axes", normal(3, 4, 5), ndim=2),
+            case("every axis normalized", normal(3, 4, 5), ndim=3),
+            case("four axes", normal(2, 3, 2, 10)),
             case("no rows", normal(0, 5)),
             case("empty rows", normal(3, 0)),
             case("large eps", normal(5, 9), eps=0.5),
@@ -36,7 +36,7 @@ def _row_norm(parameters: int) -> Cases:
         ],
         benchmarks=[case("64 x 512 x 768", normal(64, 512, 768))],
         large=[
-            case("rows of a million", normal(8, 61, 128, 128), sides=3),
+            case("rows of a million", normal(8, 61, 128, 128), ndim=3),
             case("one token", normal(1, 576)),
         ],
     )

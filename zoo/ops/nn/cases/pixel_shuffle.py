@@ -14,7 +14,7 @@ PIXEL_SHUFFLE = Cases(
         Case("one pixel", normal(1, 4, 1, 1), 2),
         Case("one column", normal(1, 8, 19, 1), 2),
         Case("unbatched", normal(8, 5, 9), 2),
-        Case("two batch sides", normal(2, 3, 4, 3, 5), 2),
+        Case("two batch axes", normal(2, 3, 4, 3, 5), 2),
         Case("no images", normal(0, 4, 3, 3), 2).using(grad=False),
         Case("no rows", normal(1, 4, 0, 3), 2).using(grad=False),
         Case("channels last", normal(2, 5, 9, 36), 2, layout="NHWC"),

@@ -10,7 +10,7 @@ SMALL, CUBE = (3, 4, 7), (2, 3, 3)
 
 
 def pool_case(n: int, name: str, front: tuple[int, ...], size: Any, taps: Any, **options: Any) -> Case:
-    """A case for `n` spatial sides. Sizes are written for three, and the last `n` are used."""
+    """A case for `n` spatial axes. Sizes are written for three, and the last `n` are used."""
     options = {key: value[-n:] if isinstance(value, tuple) else value for key, value in options.items()}
     shape = (*front[:-1], *size[-n:], front[-1]) if "layout" in options else (*front, *size[-n:])
     return Case(name, normal(*shape), taps[-n:], **options)
@@ -27,7 +27,7 @@ def shared_checks(n: int) -> list[Case]:
 
     return [
         case("typical", (1, 3), (2, 2, 17 if n == 1 else 9), (1, 2, 3), stride=(1, 1, 2), padding=(0, 0, 1)),
-        case("ragged on every side", (2, 11), SMALL, CUBE, stride=1, padding=1),
+        case("ragged on every axis", (2, 11), SMALL, CUBE, stride=1, padding=1),
         case("whole tiles", (1, 16), (2, 4, 16), (2, 2, 2)),
         case("one element", (1, 1), (1, 1, 1), (1, 1, 1)),
         case("one window", (3, 9), SMALL, SMALL),

@@ -8,11 +8,11 @@ def _add_norm(parameters: int) -> Cases:
         name: str,
         x: Input,
         residual: Input | None = None,
-        sides: int = 1,
+        ndim: int = 1,
         given: int = parameters,
         **options: float,
     ) -> Case:
-        shape = x.shape[-sides:]
+        shape = x.shape[-ndim:]
         return Case(name, x, residual or x, shape, *[normal(*shape, mean=1)] * given, **options)
 
     return Cases(
@@ -25,8 +25,8 @@ def _add_norm(parameters: int) -> Cases:
             case("rows of one", normal(5, 1), eps=0.5),
             case("no parameters", normal(11, 7), given=0),
             case("weight alone", normal(5, 7), given=1),
-            case("two normalized sides", normal(3, 4, 5), sides=2),
-            case("four sides", normal(2, 3, 2, 7)),
+            case("two normalized axes", normal(3, 4, 5), ndim=2),
+            case("four axes", normal(2, 3, 2, 7)),
             case("no rows", normal(0, 5)),
             case("empty rows", normal(3, 0)),
             case("large eps", normal(5, 7), eps=0.5),

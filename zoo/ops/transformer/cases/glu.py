@@ -6,7 +6,7 @@ def _case(name: str, *shape: int, std: float = 2.0, **options: str) -> Case:
 
 
 _CHECKS = [
-    _case("ragged on both sides", 11, 19),
+    _case("ragged on both axes", 11, 19),
     _case("whole tiles", 16, 8),
     _case("one short of a tile", 7, 7),
     _case("one over a tile", 9, 9),
@@ -14,7 +14,7 @@ _CHECKS = [
     _case("one element", 1, 1),
     _case("a vector", 21),
     _case("one column", 19, 1),
-    _case("four sides", 2, 3, 2, 10),
+    _case("four axes", 2, 3, 2, 10),
     _case("no rows", 0, 5),
     _case("empty rows", 3, 0),
     _case("tiny gates", 5, 9, std=1e-3),

@@ -18,14 +18,14 @@ def _case(
 
 LINEAR_CROSS_ENTROPY = Cases(
     checks=[
-        _case("ragged on every side", (9, 10), 11, linear_bias=normal(11)),
+        _case("ragged on every axis", (9, 10), 11, linear_bias=normal(11)),
         _case("whole tiles", (16, 8), 24),
         _case("one short of a tile", (7, 7), 7),
         _case("one over a tile", (9, 9), 9),
         _case("one class", (5, 3), 1),
         _case("one token", (1, 19), 21),
         _case("unbatched", (5,), 11, reduction="none"),
-        _case("three sides", (3, 4, 5), 11, reduction="none"),
+        _case("three axes", (3, 4, 5), 11, reduction="none"),
         _case("no tokens", (0, 5), 3, reduction="sum"),
         _case("no features", (4, 0), 3, linear_bias=normal(3)),
         _case("sum", (11, 5), 19, reduction="sum"),

@@ -1,0 +1,1 @@
+"""Texts that are longer than a cache, or than one device can hold."""

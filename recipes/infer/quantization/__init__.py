@@ -1,0 +1,1 @@
+"""Rounding a model's weights, and storing the result."""

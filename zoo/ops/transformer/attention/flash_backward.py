@@ -1,0 +1,241 @@
+"""The backward kernels of flash attention.
+
+Each tile of probabilities P is computed again from the saved peak and total. Then
+
+    dV = Pᵀ dO        dS = P (dO Vᵀ − δ)        dQ = dS K        dK = dSᵀ Q
+
+where δ = Σ dO O is one number for each query. dQ sums over keys while dK and dV sum over queries, so they
+are two kernels, and no two grid positions ever add to the same tile. An additive mask gets a third.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from zoo.core.call import pallas_call, tiled
+from zoo.core.operands import is_float, like
+from zoo.core.target import Target
+from zoo.core.tiles import dot, load, store, widen
+from zoo.ops.transformer.attention.flash import finite, flash_forward, nearest, reciprocal, tile_scores
+from zoo.ops.transformer.attention.scores import Masks, Options, Position, Scalars, Scores
+from zoo.templates.broadcasting import broadcast_spec
+
+
+class Inputs(NamedTuple):
+    """What every backward kernel reads: as arrays, as BlockSpecs or as refs."""
+
+    q: Any
+    k: Any
+    v: Any
+    masks: Masks
+    out: Any
+    peak: Any
+    total: Any
+    d_out: Any
+    d_lse: Any
+
+
+class _Tiles(NamedTuple):
+    """The factors of the three products, and the gradient of the scores."""
+
+    q: Array
+    k: Array
+    d_out: Array
+    p: Array
+    d_qk: Array
+    ds: Array
+
+
+def _recompute(scores: Scores, scalars: Scalars, refs: Inputs, at: Position) -> _Tiles:
+    q, d_out = (scores.load_queries(ref, at) for ref in (refs.q, refs.d_out))
+    k, v = (scores.load_keys(ref, scalars, at) for ref in (refs.k, refs.v))
+    out, peak, total, d_lse = (
+        scores.queries.mask(load(ref), at.i, 0) for ref in (refs.out, refs.peak, refs.total, refs.d_lse)
+    )
+    s, slope = scores.tile(q, k, scalars, refs.masks, at)
+    p = jnp.exp(s - finite(peak)) * reciprocal(total)
+    dp = scores.drop(dot(d_out, v, transpose_b=True), scalars, at)
+    delta = (widen(d_out) * out).sum(axis=1, keepdims=True)
+    ds = p * (dp - delta + d_lse)  # the derivative of log-sum-exp with respect to a score is P too
+    return _Tiles(q, k, d_out, scores.drop(p, scalars, at).astype(q.dtype), (ds * slope).astype(q.dtype), ds)
+
+
+def _specs(scores: Scores, inputs: Inputs, position: Callable[..., Position]) -> Inputs:
+    """`position` takes the arguments of an index map, and gives the tile of scores that the step works on."""
+    queries, keys = scores.queries.tile, scores.keys.tile
+
+    def by_query(x: Array) -> pl.BlockSpec:
+        return pl.BlockSpec((None, None, None, queries, x.shape[-1]), lambda *ids: (*position(*ids)[:4], 0))
+
+    def by_key(x: Array) -> pl.BlockSpec:
+        return pl.BlockSpec(
+            (None, None, keys, x.shape[-1]), lambda *ids: ((at := position(*ids)).b, at.h, at.j, 0)
+        )
+
+    masks = jax.tree.map(
+        lambda x: broadcast_spec(x, (None, None, None, queries, keys), position), inputs.masks
+    )
+    return Inputs(by_query(inputs.q), by_key(inputs.k), by_key(inputs.v), masks, *map(by_query, inputs[4:]))
+
+
+def _query_gradient(scores: Scores, scalars: Scalars, inputs: Inputs) -> Array:
+    """The forward kernel's grid: a tile of queries walks along the keys."""
+
+    def query_kernel(scalar_refs: Scalars, refs: Inputs, dq_ref: Any, total_ref: Any) -> None:
+        at = Position(*map(pl.program_id, range(5)))
+        start, stop = scores.key_range(scalar_refs, at.b, at.i)
+
+        @pl.when(at.j == 0)
+        def _() -> None:
+            total_ref[...] = jnp.zeros_like(total_ref)
+
+        @pl.when((start <= at.j) & (at.j < stop))
+        def _() -> None:
+            tiles = _recompute(scores, scalar_refs, refs, at)
+            total_ref[...] += dot(tiles.d_qk, tiles.k)
+
+        @pl.when(at.j == scores.keys.count - 1)
+        def _() -> None:
+            store(dq_ref, total_ref[...])
+
+    def position(b: Any, h: Any, g: Any, i: Any, j: Any, scalar_refs: Scalars) -> Position:
+        return Position(b, h, g, i, nearest(j, *scores.key_range(scalar_refs, b, i)))
+
+    specs = _specs(scores, inputs, position)
+    return pallas_call(
+        query_kernel,
+        like(inputs.q),
+        name="attention_backward_query",
+        grid_spec=pltpu.PrefetchScalarGridSpec(
+            num_scalar_prefetch=1,
+            grid=(*inputs.q.shape[:3], scores.queries.count, scores.keys.count),
+            in_specs=[specs],
+            out_specs=specs.q,
+            scratch_shapes=[pltpu.VMEM(specs.q.block_shape[-2:], jnp.float32)],
+        ),
+        compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel",) * 4 + ("arbitrary",)),
+    )(scalars, inputs)
+
+
+def _key_and_value_gradients(scores: Scores, scalars: Scalars, inputs: Inputs) -> list[Array]:
+    """A tile of keys walks along the queries of every head in the group that shares it."""
+    batch, key_heads, group = inputs.q.shape[:3]
+
+    def key_kernel(
+        scalar_refs: Scalars, refs: Inputs, dk_ref: Any, dv_ref: Any, k_sum: Any, v_sum: Any
+    ) -> None:
+        b, h, j, g, i = map(pl.program_id, range(5))
+        start, stop = scores.query_range(scalar_refs, b, j)
+
+        @pl.when((g == 0) & (i == 0))
+        def _() -> None:
+            k_sum[...], v_sum[...] = jnp.zeros_like(k_sum), jnp.zeros_like(v_sum)
+
+        @pl.when((start <= i) & (i < stop))
+        def _() -> None:
+            tiles = _recompute(scores, scalar_refs, refs, Position(b, h, g, i, j))
+            k_sum[...] += dot(tiles.d_qk, tiles.q, transpose_a=True)
+            v_sum[...] += dot(tiles.p, tiles.d_out, transpose_a=True)
+
+        @pl.when((g == group - 1) & (i == scores.queries.count - 1))
+        def _() -> None:
+            store(dk_ref, k_sum[...])
+            store(dv_ref, v_sum[...])
+
+    def position(b: Any, h: Any, j: Any, g: Any, i: Any, scalar_refs: Scalars) -> Position:
+        return Position(b, h, g, nearest(i, *scores.query_range(scalar_refs, b, j)), j)
+
+    specs = _specs(scores, inputs, position)
+    return pallas_call(
+        key_kernel,
+        [like(inputs.k), like(inputs.v)],
+        name="attention_backward_key_value",
+        grid_spec=pltpu.PrefetchScalarGridSpec(
+            num_scalar_prefetch=1,
+            grid=(batch, key_heads, scores.keys.count, group, scores.queries.count),
+            in_specs=[specs],
+            out_specs=[specs.k, specs.v],
+            scratch_shapes=[pltpu.VMEM(spec.block_shape[-2:], jnp.float32) for spec in (specs.k, specs.v)],
+        ),
+        compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel",) * 3 + ("arbitrary",) * 2),
+    )(scalars, inputs)
+
+
+def _mask_gradient(scores: Scores, scalars: Scalars, inputs: Inputs) -> Array:
+    """dS, summed along every axis on which the mask was broadcast. Those axes come last in the grid."""
+    mask, counts = inputs.masks.mask, (*inputs.q.shape[:3], scores.queries.count, scores.keys.count)
+    summed = [axis for axis in range(5) if mask.shape[axis] == 1]
+    order = [*(axis for axis in range(5) if axis not in summed), *summed]
+
+    def position(*ids: Any) -> Position:
+        return Position(*(ids[order.index(axis)] for axis in range(5)))
+
+    def mask_kernel(scalar_refs: Scalars, refs: Inputs, d_mask_ref: Any, total_ref: Any) -> None:
+        at = position(*map(pl.program_id, range(5)))
+
+        @pl.when(sum(at[axis] for axis in summed) == 0)
+        def _() -> None:
+            total_ref[...] = jnp.zeros_like(total_ref)
+
+        ds = _recompute(scores, scalar_refs, refs, at).ds
+        for dim in (1, 0):
+            ds = ds.sum(axis=dim, keepdims=True) if total_ref.shape[dim] == 1 else ds
+        total_ref[...] += ds
+
+        @pl.when(sum(counts[axis] - 1 - at[axis] for axis in summed) == 0)
+        def _() -> None:
+            store(d_mask_ref, total_ref[...])
+
+    specs = _specs(scores, inputs, position)
+    semantics: Any = tuple("arbitrary" if axis in summed else "parallel" for axis in order)
+    return pallas_call(
+        mask_kernel,
+        like(mask),
+        name="attention_backward_mask",
+        grid_spec=pltpu.PrefetchScalarGridSpec(
+            num_scalar_prefetch=1,
+            grid=tuple(counts[axis] for axis in order),
+            in_specs=[specs],
+            out_specs=specs.masks.mask,
+            scratch_shapes=[pltpu.VMEM(specs.masks.mask.block_shape[-2:], jnp.float32)],
+        ),
+        compiler_params=pltpu.CompilerParams(dimension_semantics=semantics),
+    )(scalars, inputs)
+
+
+@tiled
+def flash_backward(target: Target, options: Options, scalars: Scalars, inputs: Inputs) -> tuple[Any, ...]:
+    """The gradients of q, k, v and the masks."""
+    scores = tile_scores(target, options, inputs.q, inputs.v, backward=True)
+    dq, (dk, dv) = _query_gradient(scores, scalars, inputs), _key_and_value_gradients(scores, scalars, inputs)
+    return dq, dk, dv, Masks(_mask_gradient(scores, scalars, inputs) if is_float(inputs.masks.mask) else None)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def flash_attention(
+    options: Options, q: Array, k: Array, v: Array, masks: Masks, scalars: Scalars
+) -> tuple[Array, Array]:
+    """The attention output, and the log-sum-exp of each query's scores, with their gradients."""
+    out, lse, _, _ = flash_forward(options, q, k, v, masks, scalars, q.dtype)
+    return out, lse
+
+
+def _saving(options: Options, q: Array, k: Array, v: Array, masks: Masks, scalars: Scalars) -> Any:
+    # The backward pass subtracts δ from numbers close to it, so δ needs the output before it is rounded.
+    out, lse, peak, total = flash_forward(options, q, k, v, masks, scalars, jnp.float32)
+    # Peak and total are kept apart, because under a mask of -1e38 their sum, lse, loses the total.
+    return (out.astype(q.dtype), lse), (scalars, (q, k, v, masks, out, peak, total))
+
+
+def _backward(options: Options, saved: Any, gradients: tuple[Array, Array]) -> tuple[Any, ...]:
+    scalars, arrays = saved
+    return *flash_backward(options, scalars, Inputs._make((*arrays, *gradients))), None
+
+
+flash_attention.defvjp(_saving, _backward)

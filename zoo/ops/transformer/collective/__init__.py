@@ -1,0 +1,1 @@
+"""Operators that span several devices, and compute while their data travels."""

@@ -1,0 +1,1 @@
+"""`zoo.compile`: build kernels for accelerators that this machine does not have."""

@@ -1,0 +1,1 @@
+"""What a function's launches read, hold and compute, counted without running them."""

@@ -1,0 +1,1 @@
+"""`zoo.profile`: cut a function into parts, and time each."""
