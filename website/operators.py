@@ -93,11 +93,13 @@ def _targets(op: Operator) -> str:
 
 
 def _source(op: Operator) -> str:
-    """The operator's file, then those of its neighbours in zoo/ops that it imports, folded."""
+    """The operator's file, then those that it imports from zoo/ops and zoo/templates, folded."""
     root = Path(zoo.__file__).parent.parent
     own = Path(inspect.getfile(inspect.unwrap(op.fn)))
     modules = re.findall(
-        r"^from (zoo\.ops\.[\w.]+) import (?!cases\b)", own.read_text(encoding="utf-8"), re.MULTILINE
+        r"^from (zoo\.(?:ops|templates)\.[\w.]+) import (?!cases\b)",
+        own.read_text(encoding="utf-8"),
+        re.MULTILINE,
     )
     files = [own, *(root / f"{name.replace('.', '/')}.py" for name in modules if ".cases" not in name)]
     return "\n\n".join(

@@ -29,7 +29,8 @@ def _by_rows(kernel, x):
 
 @zoo.tiled
 def row_means(target, x):
-    rows, columns = target.split(x.shape[0], 8), target.split(x.shape[1], 512)
+    sizes = {"rows": x.shape[0], "columns": x.shape[1]}
+    rows, columns = target.tiles(sizes, cpu=(8, 512), tpu=(8, 512), gpu=(8, 512))
 
     def kernel(x_ref, out_ref):
         @pl.when(pl.program_id(1) == 0)
@@ -66,8 +67,8 @@ def _is_tunable(axis: int) -> Check:
         with zoo.config(max_tile=4):
             launches = zoo.explain(answer, *stand_ins([(256, 256)])).launches
         if any(launch.blocks[0].shape[axis] != 4 for launch in launches):
-            raise Wrong("A tuner cannot change your tile. Take it from the `.tile` of `target.split`.")
-        return "leaves its tile to target.split"
+            raise Wrong("A tuner cannot change your tile. Take the `.tile` of an axis from `target.tiles`.")
+        return "leaves its tile to the target"
 
     return check
 
@@ -104,7 +105,7 @@ def _has_many_programs(answer: Answer) -> str:
 
 @zoo.tiled
 def softmax(target, x):
-    rows = target.split(x.shape[0], target.pick(cpu=64, tpu=256, gpu=4))
+    (rows,) = target.tiles({"rows": x.shape[0]}, cpu=(64,), tpu=(256,), gpu=(4,))
     columns = target.whole(x.shape[1])
 
     def kernel(x_ref, out_ref):

@@ -86,7 +86,7 @@ def _call(
         # Pallas maps over prefetched scalars with a loop of its own, whose types `shard_map` refuses.
         call = jax.custom_batching.sequential_vmap(call)
     results, structure = jax.tree.flatten(call(*tables, *inputs))
-    return structure.unflatten(map(restored, results, jax.tree.leaves(out_shape)))
+    return jax.tree.unflatten(structure, map(restored, results, jax.tree.leaves(out_shape)))
 
 
 def _option(options: dict[str, Any], name: str, default: Any = None) -> Any:
@@ -97,7 +97,8 @@ def _option(options: dict[str, Any], name: str, default: Any = None) -> Any:
 def _map_with_specs(fn: Callable[[Any, Any], Any], operands: Any, specs: Any) -> Any:
     """`fn(operand, spec)` for each. If the specs do not match the operands, Pallas will say so."""
     (leaves, structure), specs = jax.tree.flatten(operands), jax.tree.leaves(specs)
-    return structure.unflatten(map(fn, leaves, specs if len(specs) == len(leaves) else [None] * len(leaves)))
+    specs = specs if len(specs) == len(leaves) else [None] * len(leaves)
+    return jax.tree.unflatten(structure, map(fn, leaves, specs))
 
 
 def _with_int32_indices(options: dict[str, Any]) -> dict[str, Any]:

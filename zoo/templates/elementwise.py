@@ -47,7 +47,7 @@ def map_tiles(
         grid=(*(max(size, 1) for size in stack), rows.count, columns.count),
         in_specs=[[broadcast_spec(x, block, lambda *ids: ids) for x in inputs]],
         out_specs=[broadcast_spec(y, block, lambda *ids: ids) for y in out_shape],
-        compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel",) * len(block)),
+        compiler_params=pltpu.CompilerParams(dimension_semantics=["parallel" for _ in block]),
     )(inputs)
     return [y.reshape(output.shape) for y, output in zip(results, outputs, strict=True)]
 

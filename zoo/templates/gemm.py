@@ -2,7 +2,7 @@
 
 GEMM is the BLAS name for a general matrix multiply. An [m, n] tile of the result is the sum, over tiles
 along k, of an [m, k] tile of `a` times a [k, n] tile of `b`. The *epilogue* is elementwise work done on the
-finished tile while it is still on the chip, such as adding a bias.
+finished tile while it is still on the chip, such as adding a bias. `@tiled` supplies the argument `target`.
 """
 
 import math
@@ -48,8 +48,9 @@ def multiply_tiles(
     rows, depth = reversed(a.shape[-2:]) if transpose_a else a.shape[-2:]
     columns, itemsize = b.shape[-2 if transpose_b else -1], jnp.result_type(a, b).itemsize
 
-    # Large tiles use each loaded element more often. But a few rows reuse nothing, and do better to read long
-    # runs of `b`. And a GPU's largest tiles pay only if there are enough of them to keep all of it busy.
+    # Large tiles use each loaded element more often, and a CPU's compiler cuts them again to fit its caches.
+    # With 8 rows or fewer there is little to reuse, and long runs of `b` matter more. A GPU's largest tiles
+    # pay only if there are enough of them to keep all of it busy. A shorter axis gets a shorter tile.
     is_large = itemsize == 2 and rows * columns >= 2**22
     m, n, k = target.tiles(
         {"m": rows, "n": columns, "k": depth},
@@ -70,7 +71,8 @@ def multiply_tiles(
         return dot(a_tile, b_tile, transpose_a=transpose_a, transpose_b=transpose_b)
 
     tile_count, loaded = math.prod(stack) * m.count * n.count, (m.tile + n.tile) * k.tile
-    if (parts := target.parts(k.count, programs=tile_count, elements=loaded)).count > 1:
+    parts = target.parts(k.count, programs=tile_count, elements=loaded)
+    if parts.count > 1:  # too few output tiles to keep the processor busy
         partial = for_each_matrix(_split_k(product, [a_spec, b_spec], m, n, parts, name), a, b)
         return _add_up(partial, extras, epilogue, dtype, name)
 
@@ -101,7 +103,7 @@ def multiply_tiles(
         scratch_shapes=[pltpu.VMEM((m.tile, n.tile), jnp.float32)],
         compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel", "parallel", "arbitrary")),
     )
-    return for_each_matrix(launch, a, b, others)
+    return for_each_matrix(launch, a, b, others)  # which adds the stack's axes to the front of the grid
 
 
 def _split_k(
@@ -139,9 +141,8 @@ def _split_k(
 
 def _add_up(partial: Array, extras: Sequence[Array], epilogue: Any, dtype: Any, name: str) -> Array:
     """From the partial products of `_split_k`, [..., parts, m, n], to the result."""
-    total = sum_over(partial, [-3], dtype=jnp.float32 if epilogue else dtype, name=f"{name}_parts").squeeze(
-        -3
-    )
+    total = sum_over(partial, [-3], dtype=jnp.float32 if epilogue else dtype, name=f"{name}_parts")
+    total = total.squeeze(-3)
     if not epilogue:
         return total
     return map_tiles(epilogue, total, *extras, outputs=[like(total, dtype)], name=f"{name}_epilogue")[0]

@@ -104,6 +104,7 @@ def reduce_tiles(
 
     inputs, block = [layout.merge(x) for x in arrays], (*[None] * len(stack), *tile)
     out = ShapeDtypeStruct((parts.count, *layout.merge(output).shape), jnp.float32 if is_split else dtype)
+    semantics: Any = ("parallel",) * len(grid[:-1]) + ("arbitrary",)
     result = pallas_call(
         reduce_kernel,
         out,
@@ -112,9 +113,7 @@ def reduce_tiles(
         in_specs=[[broadcast_spec(x, block, tile_index) for x in inputs]],
         out_specs=broadcast_spec(out, (None, *block), lambda part, *ids: (part, *tile_index(part, *ids))),
         scratch_shapes=[pltpu.VMEM(reduced_shape(tile, layout.reduced_in_tile), jnp.float32)],
-        compiler_params=pltpu.CompilerParams(
-            dimension_semantics=("parallel",) * len(grid[1:]) + ("arbitrary",)
-        ),
+        compiler_params=pltpu.CompilerParams(dimension_semantics=semantics),
     )(inputs)
     if is_split:
         options: Any = {"axes": [0], "how": how, "finish": finish, "dtype": dtype}

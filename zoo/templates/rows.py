@@ -96,7 +96,7 @@ def map_rows(
         grid=grid,
         in_specs=[[broadcast_spec(x, block, lambda *ids: ids) for x in inputs]],
         out_specs=[broadcast_spec(y, block, lambda *ids: ids) for y in out_shape],
-        compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel",) * len(grid)),
+        compiler_params=pltpu.CompilerParams(dimension_semantics=["parallel" for _ in grid]),
     )(inputs)
     return [y.reshape(output.shape) for y, output in zip(results, outputs, strict=True)]
 

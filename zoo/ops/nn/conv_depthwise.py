@@ -37,9 +37,9 @@ def convolve(
 def weight_gradient(target: Target, window: Window, x: Array, dy: Array, *, groups: int, name: str) -> Array:
     """[channels, 1, 1, taps], from the images at the window's inputs and at its outputs."""
     dtype, (channels, pixels) = x.dtype, channel_by_channel(target, window, x.shape)
-    steps, taps = pixels.steps, math.prod(pixels.steps.tile)
-    loaded = taps * channels.tile * math.prod(pixels.shape)
-    parts = target.parts(pixels.count, programs=channels.count * steps.count, elements=loaded)
+    taps = pixels.taps
+    loaded = taps.per_tile * channels.tile * math.prod(pixels.shape)
+    parts = target.parts(pixels.count, programs=channels.count * taps.count, elements=loaded)
 
     def weight_kernel(table_ref: Any, x_ref: Any, dy_ref: Any, real_ref: Any, dw_ref: Any) -> None:
         part, t, step = pl.program_id(0), pl.program_id(2), pl.program_id(3)
@@ -67,17 +67,17 @@ def weight_gradient(target: Target, window: Window, x: Array, dy: Array, *, grou
     (dy, dy_spec), (real, real_spec) = at_outputs(dy), at_outputs(jnp.ones((1, 1, *dy.shape[2:]), jnp.int32))
     partial = pallas_call(
         weight_kernel,
-        ShapeDtypeStruct((parts.count, steps.count, taps, groups, 1), jnp.float32),
+        ShapeDtypeStruct((parts.count, taps.count, taps.per_tile, groups, 1), jnp.float32),
         name=name,
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=1,
-            grid=(parts.count, channels.count, steps.count, parts.steps),
+            grid=(parts.count, channels.count, taps.count, parts.steps),
             in_specs=[x_spec, dy_spec, real_spec],
             out_specs=pl.BlockSpec(
-                (None, None, taps, channels.tile, 1), lambda part, c, t, *_: (part, t, 0, c, 0)
+                (None, None, taps.per_tile, channels.tile, 1), lambda part, c, t, *_: (part, t, 0, c, 0)
             ),
         ),
         compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel",) * 3 + ("arbitrary",)),
     )(pixels.table, x, dy, real)
     dw = sum_over(partial, [0], name=f"{name}_parts") if parts.count > 1 else partial
-    return steps.out_of_order(jnp.moveaxis(dw[0, ..., 0], -1, 0))[:, None, None].astype(dtype)
+    return taps.out_of_order(jnp.moveaxis(dw[0, ..., 0], -1, 0))[:, None, None].astype(dtype)

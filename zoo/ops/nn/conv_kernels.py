@@ -4,12 +4,17 @@
     dx[c, p] = Σ W[o, c, t] dy[o, p − shift(t)]         over output channels o and taps t
     dW[o, c, t] = Σ dy[o, p] x[c, p + shift(t)]         over pixels p
 
-Each is a matmul in which one factor is a *patch matrix*, with a row for each channel and tap, and a column
-for each pixel. The whole of it would hold every pixel once for each tap, so it is never built. A step makes
-just its own tile of it, from shifted slices of a tile of the image with a halo. That is an *implicit* GEMM.
+A *tap* is one position of the filter: a 3 × 3 has nine. Each sum is a matmul in which one factor is a *patch
+matrix*, with a row for each channel and tap, and a column for each pixel. The whole of it would hold every
+pixel nine times, so it is never built. A step makes just its own tile of it, from shifted slices of a tile of
+the image with a *halo*, the border that the taps reach into. That is the *implicit GEMM* of lesson 16.
 
-The first two differ only in the direction of the shifts and a transposed weight, so they are one kernel.
-`pixels` cuts the images into tiles: `zoo.templates.windows.halo` has the arithmetic of its BlockSpecs.
+The first two sums differ only in the direction of the shifts and a transposed weight, so they are one kernel.
+For 3 × 3 filters on images of 56 × 56, a CPU's blocks are these. `windows/halo.py` makes the first and last.
+
+    x        [64 inputs, 2 + 2 rows, 56 + 2 columns]      neighbouring blocks overlap by their halos
+    weight   [up to 256 outputs, 64 inputs × 9 taps]
+    y        [up to 256 outputs, 2 rows, 56 columns]      summed in float32 scratch, as [outputs, 112 pixels]
 """
 
 import math
@@ -37,7 +42,7 @@ def _tiles(
     pixels = window_tiles(target, window, len(x), backward=backward, pixels=most)
     outs, ins = target.tiles(
         {"outputs": outputs, "inputs": inputs},
-        cpu=(256, 576 // math.prod(pixels.steps.tile)),
+        cpu=(256, 576 // pixels.taps.per_tile),  # so that k is 576: 64 channels of a 3 × 3
         tpu=(256, 256),
         gpu=(64, 128 // x.dtype.itemsize),
         matrix=True,
@@ -45,10 +50,10 @@ def _tiles(
     return outs, ins, pixels
 
 
-def _patch_matrix(taps: list[Array]) -> Array:
+def _patch_matrix(tiles: list[Array]) -> Array:
     """From a tile [channels, *pixels] for each tap, to one matrix [channels × taps, pixels]."""
-    stacked = taps[0] if len(taps) == 1 else jnp.stack(taps, axis=1)
-    return stacked.reshape(len(taps[0]) * len(taps), -1)
+    stacked = tiles[0] if len(tiles) == 1 else jnp.stack(tiles, axis=1)
+    return stacked.reshape(len(tiles[0]) * len(tiles), -1)
 
 
 def _by_group(images: Array, groups: int) -> Array:
@@ -65,9 +70,10 @@ def convolve(
     """
     groups, outputs, inputs, _ = weight.shape
     outs, ins, pixels = _tiles(target, window, x, outputs, inputs, backward)
-    steps, taps = pixels.steps, math.prod(pixels.steps.tile)
-    k = Axis(inputs * taps, ins.tile * taps)
+    taps = pixels.taps
+    k = Axis(inputs * taps.per_tile, ins.tile * taps.per_tile)
 
+    # The table says, for each phase, how many tiles of taps it has and how far each is shifted.
     def conv_kernel(
         table_ref: Any, x_ref: Any, w_ref: Any, bias_ref: Any, out_ref: Any, total_ref: Any
     ) -> None:
@@ -77,12 +83,12 @@ def convolve(
         def _() -> None:
             total_ref[...] = jnp.zeros_like(total_ref)
 
-        @pl.when(steps.has(table_ref, f, t))
+        @pl.when(taps.has(table_ref, f, t))
         def _() -> None:
             patches = _patch_matrix([ins.mask(tile, c, 0) for tile in pixels.read(x_ref, table_ref, f, p, t)])
             total_ref[...] += dot(k.mask(w_ref[...], c, 1), patches)
 
-        @pl.when((c == ins.count - 1) & (t == steps.count - 1))
+        @pl.when((c == ins.count - 1) & (t == taps.count - 1))
         def _() -> None:
             total = total_ref[...] if bias_ref is None else total_ref[...] + load(bias_ref)
             store(out_ref, total.reshape(out_ref.shape))
@@ -90,18 +96,18 @@ def convolve(
     grid = (
         groups,  # g
         outs.count,  # o: the tile of output channels
-        steps.phases,  # f: only one, except backward with a stride, where each takes every s-th pixel
+        taps.phases,  # f: only one, except that backward with a stride of 2, even and odd pixels go apart
         pixels.count,  # p: the tile of pixels, which is a rectangle in one image of the batch
         ins.count,  # c: the tile of input channels, summed
-        steps.count,  # t: the tile of taps, summed. A CPU takes up to 49 in a step, and a TPU or GPU one.
+        taps.count,  # t: the tile of taps, summed. A CPU takes up to 49 in a step, and a TPU or GPU one.
     )
     shape = (len(x), groups, outputs, *(slide.inputs if backward else slide.outputs for slide in window))
-    x, x_spec = pixels.source(_by_group(x, groups), ins, lambda g, o, f, p, c, t: (g, c, f, p, t))
-    out = ShapeDtypeStruct(shape, x.dtype)
-    out, out_spec = pixels.result(out, outs, lambda g, o, f, p, c, t: (g, o, f, p))
-    weight = lax.collapse(jnp.moveaxis(steps.in_order(weight), 3, 1), 3)  # [groups, steps, outputs, k]
+    # These two maps name a group, a tile of channels, and then what `pixels` turns into rows and columns.
+    images, x_spec = pixels.source(_by_group(x, groups), ins, lambda g, o, f, p, c, t: (g, c, f, p, t))
+    out, out_spec = pixels.result(ShapeDtypeStruct(shape, x.dtype), outs, lambda g, o, f, p, *_: (g, o, f, p))
+    weight = lax.collapse(jnp.moveaxis(taps.in_order(weight), 3, 1), 3)  # [groups, tiles of taps, outputs, k]
     w_spec = pl.BlockSpec(
-        (None, None, outs.tile, k.tile), lambda g, o, f, p, c, t, _: (g, f * steps.count + t, o, c)
+        (None, None, outs.tile, k.tile), lambda g, o, f, p, c, t, _: (g, f * taps.count + t, o, c)
     )
     bias_spec = pl.BlockSpec((None, outs.tile, 1), lambda g, o, *_: (g, o, 0))
     y = pallas_call(
@@ -116,7 +122,7 @@ def convolve(
             scratch_shapes=[pltpu.VMEM((outs.tile, math.prod(pixels.shape)), jnp.float32)],
         ),
         compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel",) * 4 + ("arbitrary",) * 2),
-    )(pixels.table, x, weight, None if bias is None else bias.reshape(groups, outputs, 1))
+    )(pixels.table, images, weight, None if bias is None else bias.reshape(groups, outputs, 1))
     return lax.collapse(pixels.images(y, shape), 1, 3)
 
 
@@ -128,9 +134,9 @@ def weight_gradient(target: Target, window: Window, x: Array, dy: Array, *, grou
     """
     dtype, x, dy = x.dtype, _by_group(x, groups), _by_group(dy, groups)
     outs, ins, pixels = _tiles(target, window, x, dy.shape[2], x.shape[2])
-    steps, taps = pixels.steps, math.prod(pixels.steps.tile)
-    kept = groups, outs.count, ins.count, steps.count
-    loaded = (outs.tile + ins.tile * taps) * math.prod(pixels.shape)
+    taps = pixels.taps
+    kept = groups, outs.count, ins.count, taps.count
+    loaded = (outs.tile + ins.tile * taps.per_tile) * math.prod(pixels.shape)
     parts = target.parts(pixels.count, programs=math.prod(kept), elements=loaded)
 
     def weight_kernel(table_ref: Any, x_ref: Any, dy_ref: Any, real_ref: Any, dw_ref: Any) -> None:
@@ -158,19 +164,19 @@ def weight_gradient(target: Target, window: Window, x: Array, dy: Array, *, grou
     dy, dy_spec = pixels.result(dy, outs, output_index)
     partial = pallas_call(
         weight_kernel,
-        ShapeDtypeStruct((parts.count, groups, steps.count, ins.size * taps, outs.size), jnp.float32),
+        ShapeDtypeStruct((parts.count, groups, taps.count, ins.size * taps.per_tile, outs.size), jnp.float32),
         name=name,
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=1,
             grid=(parts.count, *kept, parts.steps),
             in_specs=[x_spec, dy_spec, real_spec],
             out_specs=pl.BlockSpec(
-                (None, None, None, ins.tile * taps, outs.tile),
+                (None, None, None, ins.tile * taps.per_tile, outs.tile),
                 lambda part, g, o, c, t, *_: (part, g, t, c, o),
             ),
         ),
         compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel",) * 5 + ("arbitrary",)),
     )(pixels.table, x, dy, real)
     dw = sum_over(partial, [0], name=f"{name}_parts") if parts.count > 1 else partial
-    dw = dw.reshape(groups, steps.count, ins.size, taps, outs.size).transpose(0, 4, 2, 1, 3)
-    return steps.out_of_order(dw).astype(dtype)
+    dw = dw.reshape(groups, taps.count, ins.size, taps.per_tile, outs.size).transpose(0, 4, 2, 1, 3)
+    return taps.out_of_order(dw).astype(dtype)

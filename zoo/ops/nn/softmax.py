@@ -5,10 +5,10 @@
 
 Subtracting the row's maximum changes nothing in exact arithmetic, and keeps exp from overflowing.
 
-If a tile can hold whole rows, one kernel reads each row once and writes it once, where separate operators
-would make five trips. A longer row is read twice. The first kernel is an *online* softmax: it walks along the
-row with a running maximum and a running sum, and corrects the sum whenever the maximum rises. The second
-kernel normalizes. The backward kernels are bodies on the row template.
+If a tile can hold whole rows, one kernel reads each row once and writes it once. On a CPU that is up to 2¹⁸
+elements, and rows of 4,096 go 8 to a tile. A longer row is read twice. The first kernel is an *online*
+softmax: it walks along the row with a running maximum and a running sum, and corrects the sum whenever the
+maximum rises. The second kernel normalizes. The backward kernels are bodies on the row template.
 """
 
 import functools
@@ -67,8 +67,8 @@ def _normalize(target: Target, x: Array, mask: Array | None, dim: int, *, log: b
         cpu=(1, 2**15),
         tpu=(8, 2**14),
         gpu=(1, 2**12),
-        stretch=True,  # so a tile has more rows if they are shorter
-        whole=["columns" if dim == 1 else "rows"],  # if it fits on the chip
+        stretch=True,  # shorter rows go several to a tile
+        whole=["columns" if dim == 1 else "rows"],  # and a longer one is cut only if the chip cannot hold it
     )
     along, across = (columns, rows) if dim == 1 else (rows, columns)
     tile = (rows.tile, columns.tile)
@@ -84,12 +84,12 @@ def _normalize(target: Target, x: Array, mask: Array | None, dim: int, *, log: b
     )
 
     def softmax_kernel(x_ref: Any, mask_ref: Any, y_ref: Any) -> None:
-        x = along.mask(_scores(x_ref, mask_ref), 0, dim, -jnp.inf)
+        x = along.mask(_scores(x_ref, mask_ref), index=0, dim=dim, fill=-jnp.inf)  # a GPU pads a row to 2ⁿ
         shifted = x - x.max(axis=dim, keepdims=True)
         e = jnp.exp(shifted)
         _store_result(y_ref, mask_ref, shifted, e, e.sum(axis=dim, keepdims=True), log)
 
-    if along.count == 1:
+    if along.count == 1:  # `for_each_matrix` adds the stack's axes to the grid
         return for_each_matrix(launch(softmax_kernel, in_specs=[tiles, mask_tiles]), x, mask)
 
     # A few long rows would keep only a few cores busy, so each row may be split into parts.
@@ -140,7 +140,8 @@ def _online_softmax(
         return (i, parts.index(part, step)) if dim == 1 else (parts.index(part, step), i)
 
     statistic = ShapeDtypeStruct((parts.count, *reduced_shape(x.shape, [dim])), jnp.float32)
-    per_row = broadcast_spec(statistic, (None, *tile), lambda i, part, step: (part, i, i))
+    block = (None, *reduced_shape(tile, [dim]))
+    per_row = pl.BlockSpec(block, lambda i, part, step: (part, i, 0) if dim == 1 else (part, 0, i))
     return pallas_call(
         online_kernel,
         [statistic, statistic],
@@ -160,17 +161,18 @@ def _softmax(dim: int, log: bool, x: Array, mask: Array | None) -> Array:
     """Merge the axes before `dim`, and those after it, so that it is one of the last two."""
     if x.size == 0:
         return x
-    if mask is not None and math.prod((mask := lax.broadcast_to_rank(mask, x.ndim)).shape[dim + 1 :]) > 1:
+    mask = None if mask is None else lax.broadcast_to_rank(mask, x.ndim)
+    if mask is not None and math.prod(mask.shape[dim + 1 :]) > 1:  # those axes merge only if it has them all
         mask = jnp.broadcast_to(mask, mask.shape[: dim + 1] + x.shape[dim + 1 :])
     layout = Layout.of([x] if mask is None else [x, mask], [dim])
-    (in_tile,), name = layout.reduced_in_tile, "log_softmax" if log else "softmax"
-    return _normalize(*jax.tree.map(layout.merge, (x, mask)), in_tile, log=log, name=name).reshape(x.shape)
+    (merged_dim,), name = layout.reduced_in_tile, "log_softmax" if log else "softmax"
+    return _normalize(*jax.tree.map(layout.merge, (x, mask)), merged_dim, log=log, name=name).reshape(x.shape)
 
 
 def _softmax_saving(dim: int, log: bool, x: Array, mask: Array | None) -> tuple[Array, list[Array]]:
     # The backward pass needs the probabilities to float32's precision. If y is not that, it starts from x.
     y = _softmax(dim, log, x, mask)
-    return y, [y] if y.dtype == jnp.float32 and not log else [x] if mask is None else [x, mask]
+    return y, [y] if y.dtype == jnp.float32 and not log else jax.tree.leaves([x, mask])
 
 
 def _softmax_backward(dim: int, log: bool, saved: list[Array], dy: Array) -> tuple[Array, None]:

@@ -77,7 +77,7 @@ class Slide:
 Window = tuple[Slide, ...]  # one for each spatial axis
 
 
-class Steps:
+class TapTiles:
     """The taps of a window, cut into tiles as any other reduced axis is. A grid step takes one such tile.
 
     Args:
@@ -89,7 +89,8 @@ class Steps:
         tile: The taps in a tile, along each axis. It divides the taps of every phase.
         phases: The number of phases, of all axes together.
         count: The number of steps of the phase that has the most. The others skip the rest.
-        taps: [phases, count, taps in a tile]: the number of each tap in the flattened window.
+        per_tile: The product of those.
+        numbers: [phases, count, taps in a tile]: the number of each tap in the flattened window.
         shifts: [phases, count, axes]: the shift of each step's first tap.
     """
 
@@ -107,13 +108,13 @@ class Steps:
 
         found = [steps_of(phase) for phase in itertools.product(*(gather.phases for gather in gathers))]
         self._counts = [len(steps) for steps in found]
-        self.phases, self.count = len(found), max(1, *self._counts)
-        self.taps = np.zeros((self.phases, self.count, math.prod(self.tile)), np.int32)
+        self.phases, self.count, self.per_tile = len(found), max(1, *self._counts), math.prod(self.tile)
+        self.numbers = np.zeros((self.phases, self.count, self.per_tile), np.int32)
         self.shifts = np.zeros((self.phases, self.count, len(gathers)), np.int32)
         for f, steps in enumerate(found):
             for t, runs in enumerate(steps):
                 numbers = np.ix_(*([tap for tap, _ in run] for run in runs))
-                self.taps[f, t] = np.ravel_multi_index(numbers, [slide.taps for slide in window]).ravel()
+                self.numbers[f, t] = np.ravel_multi_index(numbers, [slide.taps for slide in window]).ravel()
                 self.shifts[f, t] = [run[0][1] for run in runs]
             # A skipped step names the same tile as the one before, and so fetches nothing.
             self.shifts[f, len(steps) :] = self.shifts[f, max(len(steps) - 1, 0)]
@@ -136,13 +137,13 @@ class Steps:
 
     def in_order(self, weight: Array) -> Array:
         """[..., taps] to [..., phases × count, taps in a tile]."""
-        if not np.array_equal(self.taps.ravel(), np.arange(weight.shape[-1])):
-            weight = weight[..., self.taps.ravel()]
-        return weight.reshape(*weight.shape[:-1], self.phases * self.count, self.taps.shape[-1])
+        if not np.array_equal(self.numbers.ravel(), np.arange(weight.shape[-1])):
+            weight = weight[..., self.numbers.ravel()]
+        return weight.reshape(*weight.shape[:-1], self.phases * self.count, self.per_tile)
 
     def out_of_order(self, gradient: Array) -> Array:
         """Undo `in_order`, for a forward pass, in which every tap comes once."""
-        flat, places = lax.collapse(gradient, gradient.ndim - 2), np.argsort(self.taps.ravel())
+        flat, places = lax.collapse(gradient, gradient.ndim - 2), np.argsort(self.numbers.ravel())
         return flat if np.array_equal(places, np.arange(len(places))) else flat[..., places.astype(np.int32)]
 
 

@@ -25,7 +25,7 @@ from jax.experimental import pallas as pl
 
 from zoo.core.target import Target
 from zoo.core.tiles import Axis, unravel
-from zoo.templates.windows.geometry import Steps, Window
+from zoo.templates.windows.geometry import TapTiles, Window
 
 
 class HaloTiles:
@@ -38,7 +38,7 @@ class HaloTiles:
     Attributes:
         shape: Of a tile of the result, without its channels.
         count: The number of such tiles in each phase.
-        steps: The tiles of taps.
+        taps: The tiles of taps.
         table: The scalars that a kernel must prefetch.
     """
 
@@ -55,10 +55,10 @@ class HaloTiles:
         # that lie further apart than a tile is long would share nothing but unused pixels.
         budget = min(target.pick(cpu=49, tpu=1, gpu=1), target.max_tile or 49)
         most = [budget if gather.gap <= n else 1 for gather, n in zip(self._gathers, self.shape, strict=True)]
-        self.steps = Steps(window, self._gathers, most, budget)
-        self.table = self.steps.table(self.steps.shifts)
-        self._lowest = self.steps.shifts.min((0, 1)).tolist()
-        self._highest = self.steps.shifts.max((0, 1)).tolist()
+        self.taps = TapTiles(window, self._gathers, most, budget)
+        self.table = self.taps.table(self.taps.shifts)
+        self._lowest = self.taps.shifts.min((0, 1)).tolist()
+        self._highest = self.taps.shifts.max((0, 1)).tolist()
 
     def source(
         self, images: Array, channels: Axis, index_map: Callable[..., Any], fill: float = 0
@@ -66,7 +66,7 @@ class HaloTiles:
         """The array that taps slide over, and its BlockSpec. The map gives (group, channel, f, p, t)."""
         with_halo = []
         for n, (gather, axis) in enumerate(zip(self._gathers, self._axes, strict=True)):
-            size = (axis.tile - 1) * gather.stride + (self.steps.tile[n] - 1) * gather.gap + 1
+            size = (axis.tile - 1) * gather.stride + (self.taps.tile[n] - 1) * gather.gap + 1
             end = (axis.count - 1) * axis.tile * gather.stride + self._highest[n] + size
             padding = max(-self._lowest[n], 0), max(end - gather.source, 0)
             with_halo.append(pl.Element(size, padding))
@@ -97,7 +97,7 @@ class HaloTiles:
             x = ref[:, *slices]
             return jnp.where(functools.reduce(jnp.logical_and, inside), x, fill) if inside else x
 
-        return [tile(tap) for tap in np.ndindex(self.steps.tile)]
+        return [tile(tap) for tap in np.ndindex(self.taps.tile)]
 
     def result(
         self, images: Any, channels: Axis, index_map: Callable[..., Any], fill: float = 0
@@ -142,7 +142,7 @@ class HaloTiles:
 
     def _corner(self, table_ref: Any, f: Any, p: Any, t: Any) -> tuple[Any, list[Any]]:
         """The image of a source's block, and its first pixel, which is negative in the padding."""
-        (image, *tiles), shifts = self._unravel(p), self.steps.look_up(self.steps.shifts, table_ref, f, t)
+        (image, *tiles), shifts = self._unravel(p), self.taps.look_up(self.taps.shifts, table_ref, f, t)
         along = zip(tiles, self.shape, self._gathers, shifts, strict=True)
         return image, [i * (tile * gather.stride) + shift for i, tile, gather, shift in along]
 

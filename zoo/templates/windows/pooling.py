@@ -69,7 +69,7 @@ def pool_windows(
     if 0 in shape:
         return [jnp.zeros(shape, dtype)[:, 0] for dtype in dtypes]
     channels, pixels = channel_by_channel(target, window, (batch, size), backward=backward)
-    steps, column = pixels.steps, (channels.tile, *[1] * len(pixels.shape))
+    taps, column = pixels.taps, (channels.tile, *[1] * len(pixels.shape))
 
     def pool_kernel(table_ref: Any, source_refs: Any, per_pixel_ref: Any, filters: Any, *refs: Any) -> None:
         out_refs, total_refs = refs[: len(dtypes)], refs[len(dtypes) :]
@@ -80,18 +80,18 @@ def pool_windows(
             for total_ref, value in zip(total_refs, init, strict=True):
                 total_ref[...] = jnp.full_like(total_ref, value)
 
-        @pl.when(steps.has(table_ref, f, t))
+        @pl.when(taps.has(table_ref, f, t))
         def _() -> None:
             totals: Sequence[Array] = [ref[...] for ref in total_refs]
-            taps = [pixels.read(x, table_ref, f, p, t, sources[n][1]) for n, x in enumerate(source_refs)]
+            reads = [pixels.read(x, table_ref, f, p, t, sources[n][1]) for n, x in enumerate(source_refs)]
             if weight_ref is not None:
-                taps.append([widen(weight_ref[n]).reshape(column) for n in range(len(taps[0]))])
-            for tiles in zip(*taps, strict=True):
+                reads.append([widen(weight_ref[n]).reshape(column) for n in range(taps.per_tile)])
+            for tiles in zip(*reads, strict=True):
                 totals = step(totals, jax.tree.map(load, per_pixel_ref), *map(widen, tiles))
             for total_ref, total in zip(total_refs, totals, strict=True):
                 total_ref[...] = total
 
-        @pl.when(t == steps.count - 1)
+        @pl.when(t == taps.count - 1)
         def _() -> None:
             results = finish([ref[...] for ref in total_refs], jax.tree.map(load, per_pixel_ref))
             for out_ref, result in zip(out_refs, results, strict=True):
@@ -108,9 +108,9 @@ def pool_windows(
     per_pixel, per_pixel_spec = (None, None) if per_pixel is None else result(per_pixel[:, None])
     filters, filter_specs = [weight, bias], list[Any]([None, None])
     if weight is not None:
-        filters[0] = jnp.moveaxis(steps.in_order(weight), 0, -1)[..., None]  # [steps, taps, channels, 1]
-        block = (None, math.prod(steps.tile), channels.tile, 1)
-        filter_specs[0] = pl.BlockSpec(block, lambda c, f, p, t, _: (f * steps.count + t, 0, c, 0))
+        filters[0] = jnp.moveaxis(taps.in_order(weight), 0, -1)[..., None]  # [steps, taps, channels, 1]
+        block = (None, taps.per_tile, channels.tile, 1)
+        filter_specs[0] = pl.BlockSpec(block, lambda c, f, p, t, _: (f * taps.count + t, 0, c, 0))
     if bias is not None:
         filters[1], filter_specs[1] = bias[:, None], pl.BlockSpec((channels.tile, 1), lambda c, *_: (c, 0))
     results = pallas_call(
@@ -119,7 +119,7 @@ def pool_windows(
         name=name,
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=1,
-            grid=(channels.count, steps.phases, pixels.count, steps.count),
+            grid=(channels.count, taps.phases, pixels.count, taps.count),
             in_specs=[in_specs, per_pixel_spec, filter_specs],
             out_specs=out_specs,
             scratch_shapes=[pltpu.VMEM((channels.tile, *pixels.shape), value.dtype) for value in init],

@@ -24,7 +24,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 from zoo.core.target import Target, power_of_two_below
 from zoo.core.tiles import Axis, load
-from zoo.templates.windows.geometry import Steps, Window
+from zoo.templates.windows.geometry import TapTiles, Window
 from zoo.templates.windows.halo import HaloTiles
 
 
@@ -41,10 +41,10 @@ class FlatTiles:
 
     def __init__(self, target: Target, window: Window, batch: int, *, backward: bool, pixels: int) -> None:
         self._batch, self._gathers = batch, [slide.gather(backward=backward) for slide in window]
-        self.steps = Steps(window, self._gathers, [1] * len(window), 1)
-        self._before = np.maximum(-self.steps.shifts.min((0, 1)), 0)
+        self.taps = TapTiles(window, self._gathers, [1] * len(window), 1)
+        self._before = np.maximum(-self.taps.shifts.min((0, 1)), 0)
         self._strides = [gather.stride for gather in self._gathers]
-        along, phase = np.divmod(self.steps.shifts + self._before, self._strides)
+        along, phase = np.divmod(self.taps.shifts + self._before, self._strides)
         self._pitches = (along.max((0, 1)) + [gather.length for gather in self._gathers]).tolist()
         # XLA takes minutes to compile the joining of long rows, unless they are aligned.
         aligned, self._spare = (power_of_two_below(min(n, target.max_tile or n)) for n in (128, 256))
@@ -52,7 +52,7 @@ class FlatTiles:
         length = batch * math.prod(self._pitches)
 
         self._starts = (_flat(phase, self._strides) * length + _flat(along, self._pitches))[..., None]
-        self.table = self.steps.table(self._starts)
+        self.table = self.taps.table(self._starts)
         (positions,) = target.tiles({"pixels": length}, cpu=(pixels,), tpu=(pixels,), gpu=(pixels,))
         self._axis = Axis(length, positions.tile + -positions.tile % self._spare)
         self.shape, self.count = (self._axis.tile,), self._axis.count
@@ -73,21 +73,21 @@ class FlatTiles:
         def index(*args: Any) -> tuple[Any, ...]:
             *ids, table_ref = args
             g, c, f, p, t = index_map(*ids)
-            (start,) = self.steps.look_up(self._starts, table_ref, f, t)
+            (start,) = self.taps.look_up(self._starts, table_ref, f, t)
             first = lax.div(jnp.int32(p * self._axis.tile + start), jnp.int32(self._spare)) * self._spare
             return g, c * rows.tile if rows is channels else 0, first
 
         return _squeezed(x, (None, pl.Element(rows.tile), pl.Element(self._axis.tile + self._spare)), index)
 
     def read(self, ref: Any, table_ref: Any, f: Any, p: Any, t: Any, fill: float = 0) -> list[Array]:
-        (start,), width = self.steps.look_up(self._starts, table_ref, f, t), ref.shape[1]
+        (start,), width = self.taps.look_up(self._starts, table_ref, f, t), ref.shape[1]
         turn = lax.rem(width - lax.rem(jnp.int32(start), jnp.int32(self._spare)), jnp.int32(width))
         return [pltpu.roll(load(ref), turn, 1)[:, : self._axis.tile].astype(ref.dtype)]
 
     def result(
         self, images: Any, channels: Axis, index_map: Callable[..., Any], fill: float = 0
     ) -> tuple[Any, Any]:
-        shape, n = (self.steps.phases, *images.shape[1:3], self._axis.size), len(self._pitches)
+        shape, n = (self.taps.phases, *images.shape[1:3], self._axis.size), len(self._pitches)
         if isinstance(images, ShapeDtypeStruct):
             x: Any = ShapeDtypeStruct(shape, images.dtype)
         else:

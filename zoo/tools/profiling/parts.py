@@ -32,7 +32,7 @@ _NAMES_LISTED = 4
 
 _JAX, _ZOO, _STANDARD_LIBRARY = Path(jax.__file__).parent, Path(__file__).parents[2], Path(os.__file__).parent
 # Where the `jit` around every operator, and the one around every `zoo.pallas_call`, are defined.
-_OPERATOR, _KERNEL = _ZOO / "core" / "compiled.py", _ZOO / "core" / "call.py"
+_OPERATOR, _KERNEL = _ZOO / "core" / "jit.py", _ZOO / "core" / "call.py"
 
 
 @dataclasses.dataclass(frozen=True)

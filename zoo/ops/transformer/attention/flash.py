@@ -4,7 +4,8 @@ A tile of queries walks along the keys, and keeps three accumulators for each qu
 (`peak`), the sum of exp(score − peak) (`total`), and the values summed with those weights (`mix`). When a new
 tile raises the peak, the two sums are scaled down to match. At the end, one division gives softmax.
 
-Several query heads may share a key head. They are a *group*, and have an axis of their own.
+Several query heads may share a key head. They are a *group*, and have an axis of their own. `Masks` holds
+the optional masks, and `Scalars` each batch row's offset and length. scores.py applies both to a tile.
 """
 
 from collections.abc import Callable
@@ -77,7 +78,7 @@ def nearest(index: Array, start: Array, stop: Array) -> Array:
 def flash_forward(
     target: Target, options: Options, q: Array, k: Array, v: Array, masks: Masks, scalars: Scalars, dtype: Any
 ) -> list[Array]:
-    """The output in `dtype`, then each query's log-sum-exp, peak and total.
+    """The output in `dtype`, each query's log-sum-exp, and for the backward pass its peak and total.
 
     q is [batch, key heads, group, queries, width], and k and v are [batch, key heads, keys, width].
     """
@@ -97,8 +98,9 @@ def flash_forward(
 
         @pl.when((start <= at.j) & (at.j < stop))  # the other tiles are hidden from all these queries
         def _() -> None:
-            k, v = (scores.load_keys(ref, scalar_refs, at) for ref in (k_ref, v_ref))
-            s, _ = scores.tile(scores.load_queries(q_ref, at), k, scalar_refs, mask_refs, at)
+            k, v = (scores.load_keys(ref, scalar_refs, at) for ref in (k_ref, v_ref))  # padding becomes 0
+            q = scores.load_queries(q_ref, at)
+            s, _slope = scores.tile(q, k, scalar_refs, mask_refs, at)  # scale × q kᵀ, and -inf where hidden
             add_to_softmax(peak_ref, total_ref, mix_ref, s, v, lambda p: scores.drop(p, scalar_refs, at))
 
         @pl.when(at.j == keys.count - 1)
@@ -107,20 +109,18 @@ def flash_forward(
             lse_ref[...] = peak_ref[...] + jnp.log(total_ref[...])
             last_peak_ref[...], last_total_ref[...] = peak_ref[...], total_ref[...]
 
-    def key_tile(b: Any, i: Any, j: Any, scalar_refs: Scalars) -> Array:
-        return nearest(j, *scores.key_range(scalar_refs, b, i))
+    def key_index(b: Any, h: Any, g: Any, i: Any, j: Any, scalar_refs: Scalars) -> tuple[Any, ...]:
+        return b, h, nearest(j, *scores.key_range(scalar_refs, b, i)), 0
 
     def by_query(width: int) -> pl.BlockSpec:
         return pl.BlockSpec((None, None, None, queries.tile, width), lambda b, h, g, i, j, _: (b, h, g, i, 0))
 
     def by_key(width: int) -> pl.BlockSpec:
-        return pl.BlockSpec(
-            (None, None, keys.tile, width), lambda b, h, g, i, j, s: (b, h, key_tile(b, i, j, s), 0)
-        )
+        return pl.BlockSpec((None, None, keys.tile, width), key_index)
 
     def by_score(mask: Array) -> pl.BlockSpec:
         block = (None, None, None, queries.tile, keys.tile)
-        return broadcast_spec(mask, block, lambda b, h, g, i, j, s: (b, h, g, i, key_tile(b, i, j, s)))
+        return broadcast_spec(mask, block, lambda *ids: (*ids[:4], key_index(*ids)[2]))
 
     per_query = ShapeDtypeStruct((*q.shape[:-1], 1), jnp.float32)
     return pallas_call(

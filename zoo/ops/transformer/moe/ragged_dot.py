@@ -75,7 +75,7 @@ def _multiply(target: Target, x: Array, w: Array, edges: Array, *, transpose: bo
     stop = jnp.searchsorted(starts, tile_starts + rows.tile).astype(jnp.int32)
 
     def ragged_kernel(tables: Any, groups: Any, x_ref: Any, w_ref: Any, out_ref: Any, total_ref: Any) -> None:
-        _, starts_ref, ends_ref = groups
+        starts_ref, ends_ref = groups[1:]
         t, g, s, has_work, is_first, is_last = visits.at(pl.program_id(0), pl.program_id(2), tables)
 
         @pl.when(is_first)
@@ -137,7 +137,7 @@ def _weight_gradient(target: Target, x: Array, dy: Array, edges: Array, dtype: A
     def weight_kernel(
         tables: Any, edges_ref: Any, x_ref: Any, dy_ref: Any, dw_ref: Any, total_ref: Any
     ) -> None:
-        g, t, _, has_work, is_first, is_last = visits.at(pl.program_id(0), pl.program_id(3), tables)
+        g, t, _k, has_work, is_first, is_last = visits.at(pl.program_id(0), pl.program_id(3), tables)
 
         @pl.when(is_first)
         def _() -> None:
