@@ -15,6 +15,7 @@ from lessons.checks import Shapes, stand_ins
 from lessons.exercises.trials import normal
 from lessons.grading import Answer, Check, Wrong
 from zoo.tools.compiling.chips import CHIPS
+from zoo.tools.tables import shape_text
 from zoo.tools.tolerance import compare
 
 
@@ -23,7 +24,7 @@ def survives_simulation(reference: Callable[..., Any], *trials: Shapes) -> Check
 
     def check(answer: Answer) -> str:
         for shapes in trials:
-            arrays, where = normal(*shapes), f"On a simulated TPU, with {', '.join(map(axes, shapes))}"
+            arrays, where = normal(*shapes), f"On a simulated TPU, with {', '.join(map(shape_text, shapes))}"
             if compare("the output", _simulated(answer, arrays, where), reference(*arrays)).worst > 1:
                 raise Wrong(
                     f"{where}, the values are wrong. There an output tile starts as junk, and the steps of a "

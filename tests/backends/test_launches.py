@@ -278,3 +278,33 @@ def test_the_same_call_lowers_for_a_tpu():
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device)):
         lowered = jax.jit(zoo.pallas_call(double, like(x))).trace(like(x)).lower(lowering_platforms=("tpu",))
     assert "tpu_custom_call" in lowered.as_text()
+
+
+@pytest.mark.parametrize(("size", "padding"), [(21, (2, 3)), (9, (4, 13)), (40, (17, 1)), (3, (1, 22))])
+def test_a_padded_block_has_every_element_that_lies_inside(size, padding):
+    """Vectors straddle the first edge, the last edge, or both."""
+    width = size + sum(padding)
+
+    def kernel(x, out):
+        column = jax.lax.broadcasted_iota(jnp.int32, x.shape, 1) - padding[0]
+        out[...] = jnp.where((column >= 0) & (column < size), x[...], -1)
+
+    x = jnp.arange(2.0 * size).reshape(2, size)
+    block = pl.BlockSpec((pl.Element(2), pl.Element(width, padding)), lambda: (0, 0))
+    result = zoo.pallas_call(kernel, ShapeDtypeStruct((2, width), x.dtype), in_specs=[block])(x)
+    np.testing.assert_array_equal(result, np.pad(x, [(0, 0), padding], constant_values=-1))
+
+
+@pytest.mark.parametrize("rows", [1, 8, 9])
+@pytest.mark.parametrize("stack", [(3, 2, 5), (4, 7)])
+def test_a_product_with_a_computed_stack_of_matrices(rows, stack):
+    """With few rows, the CPU's compiler never stores the stack."""
+
+    def kernel(a, b, out):
+        out[...] = jnp.ones_like(out)
+        out[...] += a[...] @ (2 * b[...] + 1).reshape(-1, 19)
+
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(-4, 5, shape).astype(np.float32) for shape in [(rows, np.prod(stack)), (*stack, 19)])
+    result = zoo.pallas_call(kernel, ShapeDtypeStruct((rows, 19), a.dtype))(a, b)
+    np.testing.assert_array_equal(result, 1 + a @ (2 * b + 1).reshape(-1, 19))

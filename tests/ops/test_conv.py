@@ -147,3 +147,12 @@ def test_any_shape(name, ndim, data):
     assert check_case(
         find(name), Case("drawn", normal(batch, groups * inputs, *size), weight, **options)
     ).comparisons
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("inputs", "outputs"), [(2, 1), (1, 2)])
+def test_a_single_channel_in_the_tile_of_a_gpu(inputs, outputs):
+    """That tile has 16 channels, so an array with one channel must not be taken for a broadcast one."""
+    case = Case("one channel", normal(2, inputs, 5, 7), normal(outputs, inputs, 3, 3), normal(outputs))
+    with emulated("gpu").pinned():
+        assert check_case(find("conv2d"), case).comparisons

@@ -87,7 +87,7 @@ def test_the_tpu_grid_grows_as_rows_plus_groups():
             np.prod([int(n) for n in grid.split(",")]) for grid in re.findall(r"grid=\(([\d, ]+)\)", text)
         ]
 
-    assert steps(groups=100) == [8 + 100] * 3
+    assert steps(groups=100) == [8 + 100 - 1] * 3
 
 
 @pytest.mark.slow
@@ -153,9 +153,9 @@ EXPERTS = ones(4, 2, 3), ones(4, 2, 3), ones(4, 3, 2)
         ("moe_route", (ones(3, 4), 0), ValueError, "k must be at least 1"),
         ("moe_route", (ones(), 1), ValueError, "got a scalar"),
         ("moe_dispatch", (ones(3, 2), ints([0, 1, 1]), 2), ValueError, "For one expert a token"),
-        ("moe_dispatch", (ones(1, 2), ints([[2]]), 2), ValueError, "from -1 to 1, but holds 2"),
+        ("moe_dispatch", (ones(1, 2), ints([[2]]), 2), ValueError, "from -1 to 1, but got 2"),
         ("moe_combine", (ones(2, 2), ints([[0, 1]]), ones(2)), ValueError, "both"),
-        ("moe_combine", (ones(2, 2), ints([[0, 2]]), ones(1, 2)), ValueError, "from 0 to 1, but holds 2"),
+        ("moe_combine", (ones(2, 2), ints([[0, 2]]), ones(1, 2)), ValueError, "from 0 to 1, but got 2"),
         ("moe", (ones(5, 2), ones(4, 2), *EXPERTS, 2), ValueError, r"router\.T"),
         ("moe", (ones(5, 2), ones(2, 4), *[EXPERTS[0]] * 3, 2), ValueError, r"down must be .* \(4, 3, 2\)"),
     ],

@@ -47,26 +47,25 @@ def _call(
 ) -> Any:
     scalars, varying = _option(options, "num_scalar_prefetch", 0), varying_axes(args)
 
-    def stored(x: Any, spec: Any) -> tuple[tuple[int, ...], Any]:
+    def stored(x: Any, block: Sequence[Any]) -> tuple[tuple[int, ...], Any]:
         """The shape and type that the kernel sees. An empty axis grows to one block of padding."""
-        block = getattr(spec, "block_shape", None) or ()
         tiles = [n if isinstance(n, int) else 1 for n in block] if len(block) == x.ndim else x.shape
         shape = tuple(n or tile for n, tile in zip(x.shape, tiles, strict=True))
         return shape, float16_as if x.dtype == jnp.float16 else x.dtype
 
-    def as_input(x: Any, spec: Any) -> Any:
+    def as_input(x: Any, block: Sequence[Any]) -> Any:
         if not is_array(x) or jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended):
             return x
-        shape, dtype = stored(x, spec)
+        shape, dtype = stored(x, block)
         padding = jnp.nan if is_float(x) else 0
         x = x.astype(dtype) if shape == x.shape else jnp.full_like(x, padding, dtype, shape)
         # Integers from a `custom_vjp` carry a tangent, which would make JAX try to differentiate the kernel.
         return x if jnp.issubdtype(dtype, jnp.inexact) else lax.stop_gradient(x)
 
-    def as_output(x: Any, spec: Any) -> Any:
+    def as_output(x: Any, block: Sequence[Any]) -> Any:
         if not is_shaped(x):
             return x
-        shape, dtype = stored(x, spec)
+        shape, dtype = stored(x, block)
         x = ShapeDtypeStruct(x.shape, x.dtype) if is_array(x) else x
         # Under `shard_map`, an output varies along the axes where an input does, unless it says otherwise.
         across_devices = x.manual_axis_type or jax.sharding.ManualAxisType(varying=varying)
@@ -78,9 +77,9 @@ def _call(
         y = y if y.shape == wanted.shape else lax.slice(y, (0,) * y.ndim, wanted.shape)
         return y.astype(jnp.float16) if wanted.dtype == jnp.float16 else y
 
-    tables = jax.tree.map(lambda x: as_input(x, pl.BlockSpec((1,) * jnp.ndim(x))), tuple(args[:scalars]))
-    inputs = _map_with_specs(as_input, tuple(args[scalars:]), _option(options, "in_specs"))
-    outputs = _map_with_specs(as_output, out_shape, _option(options, "out_specs"))
+    tables = jax.tree.map(lambda x: as_input(x, [1] * jnp.ndim(x)), tuple(args[:scalars]))
+    inputs = _map_with_blocks(as_input, tuple(args[scalars:]), _option(options, "in_specs"))
+    outputs = _map_with_blocks(as_output, out_shape, _option(options, "out_specs"))
     call = pl.pallas_call(kernel, outputs, **options)
     if scalars and varying:
         # Pallas maps over prefetched scalars with a loop of its own, whose types `shard_map` refuses.
@@ -94,11 +93,12 @@ def _option(options: dict[str, Any], name: str, default: Any = None) -> Any:
     return getattr(options.get("grid_spec"), name, options.get(name, default))
 
 
-def _map_with_specs(fn: Callable[[Any, Any], Any], operands: Any, specs: Any) -> Any:
-    """`fn(operand, spec)` for each. If the specs do not match the operands, Pallas will say so."""
+def _map_with_blocks(fn: Callable[[Any, Any], Any], operands: Any, specs: Any) -> Any:
+    """`fn(operand, block shape)` for each. If the specs do not match the operands, Pallas will say so."""
     (leaves, structure), specs = jax.tree.flatten(operands), jax.tree.leaves(specs)
-    specs = specs if len(specs) == len(leaves) else [None] * len(leaves)
-    return jax.tree.unflatten(structure, map(fn, leaves, specs))
+    blocks = [getattr(spec, "block_shape", None) or () for spec in specs]
+    blocks = blocks if len(blocks) == len(leaves) else [()] * len(leaves)
+    return jax.tree.unflatten(structure, map(fn, leaves, blocks))
 
 
 def _with_int32_indices(options: dict[str, Any]) -> dict[str, Any]:

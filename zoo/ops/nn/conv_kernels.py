@@ -160,7 +160,8 @@ def weight_gradient(target: Target, window: Window, x: Array, dy: Array, *, grou
         return g, o, 0, parts.index(part, step)
 
     x, x_spec = pixels.source(x, ins, lambda part, g, o, c, t, step: (g, c, 0, parts.index(part, step), t))
-    real, real_spec = pixels.result(jnp.ones((1, 1, 1, *dy.shape[3:]), jnp.int32), outs, output_index)
+    real = jnp.ones((1, 1, 1, *dy.shape[3:]), jnp.int32)
+    real, real_spec = pixels.result(real, Axis(1, 1), lambda *ids: (0, 0, *output_index(*ids)[2:]))
     dy, dy_spec = pixels.result(dy, outs, output_index)
     partial = pallas_call(
         weight_kernel,
