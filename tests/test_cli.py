@@ -183,13 +183,12 @@ def test_compile_starts_its_worker_offline_and_survives_a_crash(zoo_command, sma
 
 @pytest.mark.triton
 def test_compile_reports_each_kernel_on_a_gpu(zoo_command):
-    call = ["compile", "matmul", "--shape", "256x256", "--shape", "256x256", "--chip", "a10"]
+    call = ["compile", "matmul", "--shape", "1024x256", "--shape", "256x1024", "--chip", "a10"]
     code, out, _ = zoo_command(*call)
-    assert (
-        code == 0 and "matmul: 8 programs of 4 warps, 49.2 kB of shared memory, no spills, mma, loads" in out
-    )
+    assert code == 0
+    assert "matmul: 128 programs of 4 warps, 49.2 kB of shared memory, no spills, mma, loads" in out
     (kernel,) = json.loads(zoo_command(*call, "--lower-only", "--json")[1])["results"][0]["kernels"]
-    assert (kernel["programs"], kernel["shared_memory"]) == (8, None)
+    assert (kernel["programs"], kernel["shared_memory"]) == (128, None)
 
 
 def test_doctor_says_which_route_a_gpu_has(monkeypatch):

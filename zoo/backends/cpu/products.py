@@ -188,7 +188,8 @@ def _row_by_row(code: Builder, a: Tile, b: Tile, addend: Tile, out: Stored, batc
     (m, k), n = a.shape, b.shape[1]
     a = a if isinstance(a, Stored) else computed(code, a, "left")
     registers = code.machine.block[0] * code.machine.block[1]
-    width = min(max(registers // m, 1), 4) * code.machine.lanes
+    # Some registers are left for computing `b`. LLVM unpacks bytes slowly into three vectors.
+    width = next((count for count in (4, 2) if count * m < registers), 1) * code.machine.lanes
 
     def row_of_b(k0: Index, depth: int, columns: Index, k: Index) -> Expression:
         row = b.at((k0 + k, columns))
