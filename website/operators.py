@@ -3,6 +3,7 @@
 import inspect
 import itertools
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -93,15 +94,16 @@ def _targets(op: Operator) -> str:
 
 
 def _source(op: Operator) -> str:
-    """The operator's file, then those that it imports from zoo/ops and zoo/templates, folded."""
+    """The operator's file, then those that it uses from zoo/ops and zoo/templates, folded."""
     root = Path(zoo.__file__).parent.parent
     own = Path(inspect.getfile(inspect.unwrap(op.fn)))
-    modules = re.findall(
-        r"^from (zoo\.(?:ops|templates)\.[\w.]+) import (?!cases\b)",
-        own.read_text(encoding="utf-8"),
-        re.MULTILINE,
-    )
-    files = [own, *(root / f"{name.replace('.', '/')}.py" for name in modules if ".cases" not in name)]
+    modules = [sys.modules[inspect.unwrap(op.fn).__module__]]
+    for module in modules:  # which grows, so that what these use is found too
+        if module.__name__.startswith("zoo.ops."):
+            for used in filter(None, map(inspect.getmodule, vars(module).values())):
+                if re.match(r"zoo\.(ops|templates)\.(?!.*cases)", used.__name__) and used not in modules:
+                    modules.append(used)
+    files = [Path(inspect.getfile(module)) for module in modules]
     return "\n\n".join(
         f'<details markdown="1"{" open" * (file == own)}>'
         f"<summary>{file.relative_to(root).as_posix()}</summary>\n\n"
