@@ -72,7 +72,7 @@ test-site: docs
 serve-docs: docs
 	$(BIN)/mkdocs serve
 
-bench: .venv/has-all .venv/has-peers
+bench: .venv/has-bench
 	$(BIN)/python -m benchmarks $(BENCH_ARGS)
 
 $(BIN)/python:

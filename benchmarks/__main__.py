@@ -7,7 +7,7 @@ import jax
 import transformers
 import typer
 
-from benchmarks import models, operators, report
+from benchmarks import gpu, models, operators, report
 from benchmarks.measure import measure
 from recipes.cli import Command
 from zoo.cli.console import progress
@@ -28,9 +28,9 @@ def main(
     rounds: Annotated[int, typer.Option(min=1, help="Timed calls of each. Slow rows take fewer.")] = 5,
     out: Annotated[Path, typer.Option(help="Gets results.json, .md and .png.")] = Path("build/bench"),
 ) -> None:
-    """Time the zoo beside PyTorch, plain XLA and this machine's roofline."""
+    """Time the zoo beside PyTorch, llama.cpp, plain XLA and this machine's roofline."""
     old = report.read_ratios(compare) if compare else {}
-    every = operators.ROWS + models.ROWS
+    every = gpu.ROWS if jax.default_backend() == "gpu" else operators.ROWS + models.ROWS
     rows = [row for row in every if any(word in f"{row.group}, {row.name}" for word in words or [""])]
     if not rows:
         raise ValueError(

@@ -12,7 +12,6 @@ import numpy as np
 from zoo.tools.bench import race
 from zoo.tools.roofline import measure_roofline
 
-TOLERANCE = 1e-3  # of an array's length. PyTorch's own float32 sums over a batch are not much closer.
 PYTORCH, XLA = "PyTorch", "XLA"
 
 
@@ -24,6 +23,7 @@ class Race:
         ours: The zoo's call. It returns arrays, or what `jax.tree.leaves` turns into them.
         peers: The others, by name. The first is the one that the row's target speaks of.
         same_values: Whether all must return the same. A quantized model does not.
+        tolerance: Of an array's length. PyTorch's own float32 sums over a batch are not much closer.
         work: The FLOPs and the bytes that no implementation could do without.
         peak_bytes: The memory that a call needs beyond its inputs, by the name of the caller.
         rounds: The most rounds, for a slow row.
@@ -32,6 +32,7 @@ class Race:
     ours: Callable[[], Any]
     peers: dict[str, Callable[[], Any]]
     same_values: bool = True
+    tolerance: float = 1e-3
     work: tuple[int, int] | None = None
     peak_bytes: Callable[[], dict[str, int]] = dict
     rounds: int = 1000
@@ -77,7 +78,7 @@ def measure(row: Row, rounds: int) -> Result:
     first_call = time.perf_counter() - start
     if contest.same_values:
         for peer, call in contest.peers.items():
-            require_same(f"{row.group}, {row.name}", got, peer, call())
+            require_same(f"{row.group}, {row.name}", got, peer, call(), contest.tolerance)
     del got
 
     ours, *others = race([contest.ours, *contest.peers.values()], rounds=min(rounds, contest.rounds))
@@ -95,10 +96,11 @@ def measure(row: Row, rounds: int) -> Result:
     )
 
 
-def require_same(row: str, got: Any, peer: str, expected: Any) -> None:
+def require_same(row: str, got: Any, peer: str, expected: Any, tolerance: float) -> None:
     for ours, theirs in zip(jax.tree.leaves(got), jax.tree.leaves(expected), strict=True):
-        ours, theirs = np.asarray(ours), np.asarray(theirs)
+        theirs = theirs.cpu().float() if hasattr(theirs, "cpu") else theirs  # a tensor
+        ours, theirs = np.asarray(ours, np.float32), np.asarray(theirs, np.float32)
         if ours.shape != theirs.shape:
             raise ValueError(f"{row}: the zoo gives shape {ours.shape}, and {peer} gives {theirs.shape}.")
-        if not np.linalg.norm(ours - theirs) <= TOLERANCE * np.linalg.norm(theirs):
+        if not np.linalg.norm(ours - theirs) <= tolerance * np.linalg.norm(theirs):
             raise ValueError(f"{row}: the zoo's values differ from those of {peer}, so nothing was timed.")

@@ -14,10 +14,11 @@ import numpy as np
 import torch
 import transformers
 
+from benchmarks import llama
 from benchmarks.measure import PYTORCH, Race, Row
 from recipes.infer.classify import Classifier
 from recipes.infer.engine import Engine, Generation
-from recipes.infer.model import Model, load
+from recipes.infer.model import DTYPES, Model, load
 from recipes.infer.sampling import Sampling
 from recipes.models import resnet
 from recipes.train.lm import model as new_model
@@ -32,8 +33,8 @@ NEW_TOKENS = 32
 
 
 @functools.cache
-def _ours(quantize: str | None) -> tuple[Model, Engine]:
-    model = load(SMOLLM, "float32", quantize)
+def _ours(kind: str) -> tuple[Model, Engine]:
+    model = load(SMOLLM, kind) if kind in DTYPES else load(SMOLLM, quantize=kind)
     return model, Engine(model)
 
 
@@ -48,8 +49,8 @@ def _prompts(count: int, length: int) -> Callable[[], list[list[int]]]:
     return lambda: random.integers(100, 10_000, (count, length)).tolist()
 
 
-def _generate(quantize: str | None, *, count: int = 1, length: int = 4, new: int = NEW_TOKENS) -> Any:
-    (model, engine), prompts = _ours(quantize), _prompts(count, length)
+def _generate(kind: str, *, count: int = 1, length: int = 4, new: int = NEW_TOKENS) -> Any:
+    (model, engine), prompts = _ours(kind), _prompts(count, length)
 
     def call() -> Any:
         sampling = Sampling(new, ignore_eos=True)
@@ -67,17 +68,23 @@ def _beside_transformers(length: int, new: int) -> Race:
         options = {"max_new_tokens": new, "do_sample": False, "eos_token_id": None}
         return model.generate(ids, attention_mask=torch.ones_like(ids), **options)[:, length:].tolist()
 
-    return Race(_generate(None, length=length, new=new), {PYTORCH: call}, rounds=3)
+    return Race(_generate("float32", length=length, new=new), {PYTORCH: call}, rounds=3)
 
 
-def _quantized(quantize: str) -> Race:
-    return Race(_generate(quantize), {"float32": _generate(None)}, same_values=False, rounds=3)
+def _beside_llama_cpp(kind: str, their_kind: str, length: int = 4, new: int = NEW_TOKENS) -> Race:
+    generate, prompts = llama.generator(_ours("float32")[0], their_kind), _prompts(1, length)
+    peers = {f"llama.cpp {their_kind}": lambda: [generate(prompt, new) for prompt in prompts()]}
+    return Race(_generate(kind, length=length, new=new), peers, same_values=kind == "float32")
+
+
+def _bfloat16() -> Race:
+    return Race(_generate("bfloat16"), {"float32": _generate("float32")}, same_values=False)
 
 
 def _eight_requests() -> Race:
     one = _generate("int8")
     in_turn = {"one by one": lambda: [answer for _ in range(8) for answer in one()]}
-    return Race(_generate("int8", count=8), in_turn, rounds=1)
+    return Race(_generate("int8", count=8), in_turn, rounds=3)
 
 
 def _resnet() -> Race:
@@ -159,11 +166,14 @@ def _second_start() -> Race:
 
 ROWS = [
     Row("models", "SmolLM2 decode", lambda: _beside_transformers(4, NEW_TOKENS), target=1 / 2.5),
-    Row("models", "int8 decode", lambda: _quantized("int8"), target=1 / 1.3),
-    Row("models", "int4 decode", lambda: _quantized("int4"), target=1),
-    Row("models", "eight requests at once, int8", _eight_requests, target=1 / 2.5),
+    Row("models", "decode, float32", lambda: _beside_llama_cpp("float32", "F32"), target=1 / 0.95),
+    Row("models", "decode, int8", lambda: _beside_llama_cpp("int8", "Q8_0"), target=1 / 0.95),
+    Row("models", "decode, int4", lambda: _beside_llama_cpp("int4", "Q4_0"), target=1 / 0.95),
+    Row("models", "decode, bfloat16", _bfloat16, target=1 / 1.5),
+    Row("models", "eight requests at once, int8", _eight_requests, target=1 / 3),
+    Row("models", "prompt of 512 tokens, int8", lambda: _beside_llama_cpp("int8", "Q8_0", 512, 1), 1 / 1.1),
     Row("models", "SmolLM2 prefill of 1,024 tokens", lambda: _beside_transformers(1024, 1), target=1.25),
-    Row("models", "ResNet-50 forward", _resnet, target=1.25),
-    Row("models", "training step of the 4-layer GPT", _training_step, target=1.25),
-    Row("models", "second start of generate", _second_start, target=3),
+    Row("models", "ResNet-50 forward", _resnet, target=0.85),
+    Row("models", "training step of the 4-layer GPT", _training_step, target=0.85),
+    Row("models", "second start of generate", _second_start, target=1),
 ]

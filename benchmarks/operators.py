@@ -100,7 +100,7 @@ def prepare(call: Call, *, backward: bool) -> Race:
     theirs = call.on(getattr(F, call.name, None) or getattr(torch, call.name))
     if backward:
         arrays.append(random.standard_normal(out.shape, np.float32))
-        ours, plain, theirs = _with_vjp(ours), _with_vjp(plain), _with_autograd(theirs)
+        ours, plain, theirs = with_vjp(ours), with_vjp(plain), with_autograd(theirs)
         flops, moved = int(flops * (1 + call.backward)), 2 * moved
 
     jitted, inputs = {"zoo": jax.jit(ours), XLA: jax.jit(plain)}, jax.device_put(arrays)
@@ -115,7 +115,7 @@ def prepare(call: Call, *, backward: bool) -> Race:
     return Race(lambda: jitted["zoo"](*inputs), peers, work=(flops, moved), peak_bytes=peak_bytes)
 
 
-def _with_vjp(fn: Callable[..., Any]) -> Callable[..., Any]:
+def with_vjp(fn: Callable[..., Any]) -> Callable[..., Any]:
     def both(*arrays: Any) -> Any:
         out, pull_back = jax.vjp(fn, *arrays[:-1])
         return out, *pull_back(arrays[-1])
@@ -123,7 +123,7 @@ def _with_vjp(fn: Callable[..., Any]) -> Callable[..., Any]:
     return both
 
 
-def _with_autograd(fn: Callable[..., Any]) -> Callable[..., Any]:
+def with_autograd(fn: Callable[..., Any]) -> Callable[..., Any]:
     def both(*tensors: Any) -> Any:
         inputs = [x.detach().requires_grad_() for x in tensors[:-1]]
         out = fn(*inputs)
@@ -141,6 +141,7 @@ def _allocated_by(call: Callable[[], Any]) -> int:
 
 
 ROWS = [
-    *(Row("forward", c.label, functools.partial(prepare, c, backward=False), target=1.5) for c in CALLS),
-    *(Row("forward + backward", c.label, functools.partial(prepare, c, backward=True)) for c in CALLS),
+    Row(group, call.label, functools.partial(prepare, call, backward=backward), target)
+    for group, backward, target in [("forward", False, 1.1), ("forward + backward", True, 1.2)]
+    for call in CALLS
 ]

@@ -17,7 +17,13 @@ from zoo.tools.roofline import measure_roofline
 from zoo.tools.tables import duration, metric
 
 VERSION = 1
-MEAN_TARGETS = {"forward": 0.75, "forward + backward": 1.25}
+# For the geometric mean of a group's rows, or of those whose names start with one of some words.
+MEAN_TARGETS: dict[str, dict[tuple[str, ...], float]] = {
+    "forward": {(): 0.65, ("matmul", "conv", "attention"): 0.9},
+    "forward + backward": {(): 0.8},
+    "GPU forward": {(): 1.15},
+    "GPU forward + backward": {(): 1.4},
+}
 NOISE = 1.25  # a ratio counts as a regression once it has grown by more than this factor
 
 Ratios = dict[tuple[str, str], float]  # by group and name
@@ -29,17 +35,27 @@ def table(results: Sequence[Result]) -> str:
     for group in dict.fromkeys(result.group for result in results):
         chosen = [result for result in results if result.group == group]
         rows = [_cells(result) for result in chosen]
-        rows.insert(0, {title: group.capitalize() if title == "row" else title for title in rows[0]})
+        rows.insert(0, {title: _capital(group) if title == "row" else title for title in rows[0]})
         widths = {title: max(len(row[title]) for row in rows) for title in rows[0]}
         rows.insert(1, {title: "-" * width for title, width in widths.items()})
         lines += ["| " + " | ".join(row[t].ljust(w) for t, w in widths.items()) + " |" for row in rows]
-        if group in MEAN_TARGETS:
-            ours = statistics.geometric_mean(result.ratio for result in chosen)
-            plain = statistics.geometric_mean(result.ratio / result.ratios[XLA] for result in chosen)
-            verdict = f"{ours:.2f}, where the target is {MEAN_TARGETS[group]:.2f}"
-            lines += ["", f"Geometric mean over PyTorch: {verdict}. Plain XLA's is {plain:.2f}."]
+        for words, target in MEAN_TARGETS.get(group, {}).items():
+            if some := [result for result in chosen if result.name.startswith(words or "")]:
+                lines += ["", _mean(some, words, target)]
         lines.append("")
     return "\n".join(lines)
+
+
+def _mean(results: Sequence[Result], words: Sequence[str], target: float) -> str:
+    ours = statistics.geometric_mean(result.ratio for result in results)
+    which = f", of the {', '.join(words)} rows" if words else ""
+    line = f"Geometric mean over PyTorch{which}: {ours:.2f}, where the target is {target:.2f}."
+    plain = [result.ratio / result.ratios[XLA] for result in results if XLA in result.ratios]
+    return f"{line} Plain XLA's is {statistics.geometric_mean(plain):.2f}." if plain else line
+
+
+def _capital(text: str) -> str:
+    return text[0].upper() + text[1:]
 
 
 def _cells(result: Result) -> dict[str, str]:
@@ -73,7 +89,7 @@ def chart(results: Sequence[Result]) -> Figure:
         axes.set_xscale("log", base=2)
         axes.xaxis.set_major_formatter("{x:g}")
         axes.set_ylim(len(rows) - 0.4, -0.6)
-        axes.set_title(rows[0].group.capitalize(), loc="left", fontsize=11)
+        axes.set_title(_capital(rows[0].group), loc="left", fontsize=11)
     axes.set_xlabel("time over PyTorch's: left of 1 is faster\nbars are the zoo, and marks are plain XLA")
     return figure
 

@@ -83,7 +83,11 @@ def _tiling(op: Operator, folder: Path) -> str:
 
 
 def _targets(op: Operator) -> str:
-    chips = ", ".join(CHIPS[name].title for name in DEFAULT_CHIPS)
+    gpus, tpus = (
+        " and ".join(CHIPS[name].title for name in DEFAULT_CHIPS if CHIPS[name].platform == platform)
+        for platform in ("cuda", "tpu")
+    )
+    chips = f"{gpus}, and lowers for {tpus}"
     if devices := op.cases.benchmarks[0].devices:
         chips += f", on a mesh of {devices} devices. [Several devices](../collectives.md) shows it in use"
     passes = "Forward and backward, it" if op.cases.benchmarks[0].grad else "It has no gradient, and"
@@ -96,7 +100,6 @@ def _targets(op: Operator) -> str:
 def _source(op: Operator) -> str:
     """The operator's file, then those that it uses from zoo/ops and zoo/templates, folded."""
     root = Path(zoo.__file__).parent.parent
-    own = Path(inspect.getfile(inspect.unwrap(op.fn)))
     modules = [sys.modules[inspect.unwrap(op.fn).__module__]]
     for module in modules:  # which grows, so that what these use is found too
         if module.__name__.startswith("zoo.ops."):
@@ -105,7 +108,7 @@ def _source(op: Operator) -> str:
                     modules.append(used)
     files = [Path(inspect.getfile(module)) for module in modules]
     return "\n\n".join(
-        f'<details markdown="1"{" open" * (file == own)}>'
+        f'<details markdown="1"{" open" * (file == files[0])}>'
         f"<summary>{file.relative_to(root).as_posix()}</summary>\n\n"
         f"````python\n{file.read_text(encoding='utf-8')}````\n\n</details>"
         for file in files

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 
 TARGETS = ("auto", "native", "runner", "interpret", "tpu-interpret", "gpu-interpret")
+PLATFORMS = ("cpu", "tpu", "gpu")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,6 +18,7 @@ class Settings:
 
     target: str = "auto"
     max_tile: int | None = None
+    platform: str | None = None
     # The one `Target` to launch for, whatever the machine.
     pinned: Any = None
     # The `Trial` whose tiles `zoo.tune` is trying.
@@ -40,7 +42,9 @@ def override(**changes: Any) -> Iterator[None]:
         yield
 
 
-def config(*, target: str | None = None, max_tile: int | None = None) -> contextlib.AbstractContextManager:
+def config(
+    *, target: str | None = None, max_tile: int | None = None, platform: str | None = None
+) -> contextlib.AbstractContextManager:
     """Change how kernels are launched inside a `with` block. What you leave out keeps its value.
 
     Args:
@@ -53,6 +57,8 @@ def config(*, target: str | None = None, max_tile: int | None = None) -> context
         max_tile: The most elements along an axis of an operator's tile, so that a small input crosses many
             tile edges. A real TPU raises the cap to 128 and a GPU, real or interpreted, to 16. An axis
             that an algorithm needs whole, such as the width of an attention head, is never cut.
+        platform: `"cpu"`, `"tpu"` or `"gpu"`: where the functions traced here will run, which is usually
+            `jax.default_backend()`. Otherwise `jax.jit` traces each kernel for all three, which takes longer.
 
     Examples:
         >>> with zoo.config(max_tile=8):
@@ -68,4 +74,8 @@ def config(*, target: str | None = None, max_tile: int | None = None) -> context
         if isinstance(max_tile, bool) or not isinstance(max_tile, numbers.Integral) or int(max_tile) < 1:
             raise ValueError(f"max_tile must be a whole number of at least 1, but got {max_tile!r}.")
         changes["max_tile"] = int(max_tile)
+    if platform is not None:
+        if platform not in PLATFORMS:
+            raise ValueError(f"platform must be one of {', '.join(PLATFORMS)}, but got {platform!r}.")
+        changes["platform"] = platform
     return override(**changes)

@@ -14,7 +14,7 @@ from jax.experimental import pallas as pl
 
 from zoo.backends import internals
 from zoo.backends.lowering import AUTO, ON_CPU, SIMULATOR, TRITON_INTERPRETER
-from zoo.core.config import override, settings
+from zoo.core.config import PLATFORMS, override, settings
 from zoo.core.tile_cache import Cut, Lookup
 from zoo.core.tiles import Axis, Parts
 
@@ -37,7 +37,6 @@ RULES = {
     "tpu": Rules(register=(8, 128), shortest=128, largest=2**17, programs=1, least_work=1),
     "gpu": Rules(register=(1, 16), shortest=16, largest=2**14, programs=128, least_work=2**14),
 }
-PLATFORMS = tuple(RULES)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -208,7 +207,7 @@ def pinned_target() -> Target | None:
         return Target("tpu", SIMULATOR)
     if now.target == "gpu-interpret":
         return Target("gpu", TRITON_INTERPRETER)
-    return None
+    return _real(now.platform) if now.platform else None
 
 
 def for_each_platform(fn: Callable[[Target], T]) -> Callable[[], T]:

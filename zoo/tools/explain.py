@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from zoo.core import arguments
-from zoo.core.target import PLATFORMS, current_target
+from zoo.core.config import PLATFORMS
+from zoo.core.target import current_target
 from zoo.tools.drawing.steps import Steps, step_through
 from zoo.tools.launches.costs import Block, Launch, describe_launch
 from zoo.tools.launches.tracing import launches_in

@@ -12,7 +12,7 @@
   i64,  ; 0: the next task that nobody has taken
   i64,  ; 1: how many tasks are done
   i64,  ; 2: how many threads have not left
-  i64,  ; 3: how many threads have arrived
+  i64,  ; 3: how many seats are taken. The caller has seat 0, and each seat has a workspace.
   i64,  ; 4: the number of tasks
   i64,  ; 5: the number of threads
   i64,  ; 6: the size of a thread's workspace
@@ -23,6 +23,8 @@
 }
 
 @zoo_threads = global i64 1
+; A mailbox for each seat. It holds null, or itself while a helper waits there, or a job for that helper.
+@mailboxes = internal global [4096 x ptr] zeroinitializer
 @no_memory = private constant [52 x i8] c"There is not enough memory for this kernel's tiles.\00"
 
 declare ptr @malloc(i64)
@@ -63,9 +65,8 @@ end:
 
 ; Take tasks until none is left: many at first, so that each thread works on one stretch of memory, and few at
 ; the end, so that all finish together.
-define internal void @work(ptr %job) {
+define internal void @work(ptr %job, i64 %seat) {
   %done.field = getelementptr %Job, ptr %job, i32 0, i32 1
-  %arrived.field = getelementptr %Job, ptr %job, i32 0, i32 3
   %fixed.field = getelementptr %Job, ptr %job, i32 0, i32 4
   %fixed = load { i64, i64, i64, ptr, ptr, ptr, ptr }, ptr %fixed.field
   %count = extractvalue { i64, i64, i64, ptr, ptr, ptr, ptr } %fixed, 0
@@ -75,7 +76,6 @@ define internal void @work(ptr %job) {
   %tasks = extractvalue { i64, i64, i64, ptr, ptr, ptr, ptr } %fixed, 4
   %operands = extractvalue { i64, i64, i64, ptr, ptr, ptr, ptr } %fixed, 5
   %results = extractvalue { i64, i64, i64, ptr, ptr, ptr, ptr } %fixed, 6
-  %seat = atomicrmw add ptr %arrived.field, i64 1 monotonic
   %offset = mul i64 %seat, %size
   %workspace = getelementptr i8, ptr %workspaces, i64 %offset
   %shares = mul i64 %threads, 4
@@ -112,13 +112,40 @@ end:
   ret void
 }
 
-define internal void @help(ptr %job) {
-  call void @work(ptr %job)
+; A helper does its share, and then stays awake for about 0.1 ms in case another launch follows. A model runs
+; hundreds of kernels in a row that are over before a sleeping thread could join them.
+define internal void @help(ptr %first) {
+entry:
+  br label %begin
+begin:
+  %job = phi ptr [%first, %entry], [%mail, %open]
+  %seats.field = getelementptr %Job, ptr %job, i32 0, i32 3
+  %seat = atomicrmw add ptr %seats.field, i64 1 monotonic
+  call void @work(ptr %job, i64 %seat)
+  %box = getelementptr ptr, ptr @mailboxes, i64 %seat
+  %claim = cmpxchg ptr %box, ptr null, ptr %box monotonic monotonic
+  %is_mine = extractvalue { ptr, i1 } %claim, 1
   call void @leave(ptr %job)
+  br i1 %is_mine, label %wait, label %end
+wait:
+  %looks = phi i32 [0, %begin], [%more, %wait]
+  %more = add i32 %looks, 1
+  call void @$PAUSE
+  %seen = load atomic ptr, ptr %box monotonic, align 8
+  %is_empty = icmp eq ptr %seen, %box
+  %is_patient = icmp ult i32 %more, 4096
+  %goes_on = and i1 %is_empty, %is_patient
+  br i1 %goes_on, label %wait, label %open
+open:
+  %mail = atomicrmw xchg ptr %box, ptr null acquire
+  %is_job = icmp ne ptr %mail, %box
+  br i1 %is_job, label %begin, label %end
+end:
   ret void
 }
 
-; `work` is about how many instructions a task takes. Waking a thread costs as much as 50,000 of them.
+; `work` is about how many instructions a task takes. Waking a thread costs as much as 50,000 of them, and
+; calling one that is awake a tenth of that.
 define ptr @zoo_launch(ptr %frame, ptr %prepare, ptr %tasks, i64 %size, i64 %work) {
   %pool.slot = alloca i64
   %extension.field = getelementptr %Frame, ptr %frame, i32 0, i32 1
@@ -148,7 +175,11 @@ plan:
   %pool = load i64, ptr %pool.slot
   %allowed = load i64, ptr @zoo_threads
   %all_work = mul i64 %count, %work
-  %worthwhile = udiv i64 %all_work, 50000
+  %first_box = getelementptr ptr, ptr @mailboxes, i64 1
+  %seen = load atomic ptr, ptr %first_box monotonic, align 8
+  %is_awake = icmp eq ptr %seen, %first_box
+  %price = select i1 %is_awake, i64 5000, i64 50000
+  %worthwhile = udiv i64 %all_work, %price
   %at_hand = call i64 @llvm.umin.i64(i64 %pool, i64 %allowed)
   %useful = call i64 @llvm.umin.i64(i64 %count, i64 %worthwhile)
   %wanted = call i64 @llvm.umin.i64(i64 %at_hand, i64 %useful)
@@ -173,7 +204,8 @@ start:
   %beyond = getelementptr i8, ptr %memory, i64 63
   %workspaces = call ptr @llvm.ptrmask.p0.i64(ptr %beyond, i64 -64)
   %j2 = insertvalue %Job zeroinitializer, i64 %threads, 2
-  %j4 = insertvalue %Job %j2, i64 %count, 4
+  %j3 = insertvalue %Job %j2, i64 1, 3
+  %j4 = insertvalue %Job %j3, i64 %count, 4
   %j5 = insertvalue %Job %j4, i64 %threads, 5
   %j6 = insertvalue %Job %j5, i64 %size, 6
   %j7 = insertvalue %Job %j6, ptr %workspaces, 7
@@ -183,11 +215,16 @@ start:
   store %Job %j10, ptr %job
   br label %recruit
 recruit:
-  %called = phi i64 [1, %start], [%more, %wake], [%more, %absent]
+  %called = phi i64 [1, %start], [%more, %post], [%more, %wake], [%more, %absent]
   %is_short = icmp ult i64 %called, %threads
-  br i1 %is_short, label %wake, label %join
-wake:
+  br i1 %is_short, label %post, label %join
+post:
   %more = add i64 %called, 1
+  %box = getelementptr ptr, ptr @mailboxes, i64 %called
+  %delivery = cmpxchg ptr %box, ptr %box, ptr %job release monotonic
+  %is_delivered = extractvalue { ptr, i1 } %delivery, 1
+  br i1 %is_delivered, label %recruit, label %wake
+wake:
   %is_coming = call i1 @ask_pool(ptr %frame, i64 136, i64 40, ptr @help, ptr %job)  ; ThreadPool_Schedule
   br i1 %is_coming, label %recruit, label %absent
 absent:
@@ -195,7 +232,7 @@ absent:
   br label %recruit
 
 join:  ; this thread works too, so it waits only for tasks that are running, never for a thread to be free
-  call void @work(ptr %job)
+  call void @work(ptr %job, i64 0)
   %done.field = getelementptr %Job, ptr %job, i32 0, i32 1
   br label %check
 check:
@@ -212,6 +249,8 @@ end:
 }
 
 declare i32 @$YIELD()
+declare void @llvm.x86.sse2.pause()
+declare void @llvm.aarch64.isb(i32)
 
 ; The first store to each page of a new array traps into the operating system, which can take longer than the
 ; kernel's own work. Linux will use pages of 2 MB in place of 4 kB if it is asked to, as NumPy asks it.

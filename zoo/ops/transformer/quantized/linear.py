@@ -5,8 +5,8 @@
 Generating a token reads every weight once and does little with it, so the time goes into moving bytes.
 This kernel moves the small codes, and turns one tile at a time into floats on the chip.
 
-If x is rounded to 8 bits too, nothing needs dequantizing: a row's scale is the same all along the sum,
-so the codes are multiplied as integers, and the two scales are applied at the end.
+With 8 bits a row's scale is the same all along the sum, so it is applied once, at the end. If x is rounded
+to 8 bits too, so is its scale, and the codes are multiplied as integers.
 """
 
 import functools
@@ -85,6 +85,8 @@ def _multiply(
     """
     m, w = _tiles(target, len(x), weight, backward=backward)
     n, k = (w.ins, w.outs) if backward else (w.outs, w.ins)
+    if weight.bits == 8 and not backward:
+        scales = scales or (weight.scales.T,)
 
     def quantized_kernel(
         x_ref: Any, weight_refs: Quantized, scale_refs: Any, bias_ref: Any, *refs: Any
@@ -96,10 +98,11 @@ def _multiply(
             total_ref[...] = jnp.zeros_like(total_ref)
 
         x = k.mask(x_ref[...], s, 1)
-        if scales:
+        if x.dtype == jnp.int8:
             total_ref[...] += _integer_dot(x, weight_refs.values[...])
         else:
-            tile = w.load(weight_refs, out=s) if backward else w.load(weight_refs, in_=s)
+            padding = {"out": s} if backward else {"in_": s}
+            tile = w.codes(weight_refs) if scales else w.load(weight_refs, **padding)
             factors = (factor.astype(target.factor_type(x.dtype)) for factor in (x, tile))
             total_ref[...] += dot(*factors, transpose_b=w.transposed == backward)
 
