@@ -2,7 +2,7 @@
 
 JAX compiles a function anew for each shape, so a *batch* [rows, queries] has one of a few shapes. A long
 piece is one row of `CHUNK` queries. Everything else, decoding and short prompts alike, has a row for each
-token. All layers have the same shapes, so one compiled layer serves them all.
+token. All layers have the same shapes, so one compiled group of a few layers serves them all.
 """
 
 import functools
@@ -24,6 +24,7 @@ from recipes.models.layers import Layers, Params
 PAGE_SIZE = 32
 CHUNK = 128
 ROWS = (1, 8, 32)
+_MOST_LAYERS = 8  # in one call. Each call from Python costs time, and so does compiling each layer.
 
 Pools = tuple[Any, Any]  # a layer's keys and values, each [pages, key heads, page size, head_dim]
 
@@ -62,11 +63,26 @@ def embed(config: Config, dtype: str, params: Params, tokens: Array, positions: 
     return x.astype(jnp.float32) if jax.default_backend() == "cpu" else x
 
 
-# Donating the pools lets XLA write into them, and not into a copy.
-@functools.partial(jax.jit, static_argnums=0, donate_argnames="pools")
+@functools.partial(jax.jit, static_argnums=0)  # so that it is traced only once
 def layer(config: Config, weights: Params, pools: Pools, x: Array, batch: Batch) -> tuple[Array, Pools]:
     layers = PagedLayers(pools, batch)
     return decoder.layer(config, layers, weights, x, jnp.asarray(batch.positions)), layers.pools
+
+
+# Donating the pools lets XLA write into them, and not into a copy.
+@functools.partial(jax.jit, static_argnums=0, donate_argnames="pools")
+def some_layers(
+    config: Config, weights: list[Params], pools: list[Pools], x: Array, batch: Batch
+) -> tuple[Array, list[Pools]]:
+    for n, own in enumerate(weights):
+        x, pools[n] = layer(config, own, pools[n], x, batch)
+    return x, pools
+
+
+# A function under `jax.jit` moves small arrays to the device several times as fast as `jax.device_put`.
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _start(config: Config, dtype: str, params: Params, batch: Batch) -> tuple[Array, Batch]:
+    return embed(config, dtype, params, batch.tokens, batch.positions), batch
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -82,6 +98,8 @@ class PagedModel:
         self.ends = {name: value for name, value in model.params.items() if name != "layers"}
         self.pages, self.pool_dtype = pages, pool_dtype
         self.columns = min(pages, -(-self.config.max_position_embeddings // PAGE_SIZE))
+        size = max(n for n in range(1, _MOST_LAYERS + 1) if len(self.layers) % n == 0)
+        self.groups = [slice(n, n + size) for n in range(0, len(self.layers), size)]
         self.pools: list[Pools] = []  # made at the first step
 
     def read(self, pieces: Sequence[Piece]) -> list[np.ndarray]:
@@ -102,7 +120,8 @@ class PagedModel:
         """From at most `CHUNK` states to float32 [states, vocabulary]."""
         padded = np.zeros((_bucket(len(states)), states.shape[1]), states.dtype)
         padded[: len(states)] = states
-        return np.asarray(head(self.config, self.ends, padded))[: len(states)]
+        with zoo.config(platform=jax.default_backend()):
+            return np.asarray(head(self.config, self.ends, padded))[: len(states)]
 
     def batch(self, pieces: Sequence[Piece], rows: int, queries: int) -> Batch:
         """Lay out one piece in each row."""
@@ -124,10 +143,12 @@ class PagedModel:
 
     def _run(self, pieces: Sequence[Piece], rows: int, queries: int) -> np.ndarray:
         self.pools = self.pools or [(self.empty_pool(), self.empty_pool()) for _ in self.layers]
-        batch = jax.device_put(self.batch(pieces, rows, queries))
-        x = embed(self.config, self.dtype, self.ends, batch.tokens, batch.positions)
-        for n, weights in enumerate(self.layers):
-            x, self.pools[n] = layer(self.config, weights, self.pools[n], x, batch)
+        with zoo.config(platform=jax.default_backend()):
+            x, batch = _start(self.config, self.dtype, self.ends, self.batch(pieces, rows, queries))
+            for group in self.groups:
+                x, self.pools[group] = some_layers(
+                    self.config, self.layers[group], self.pools[group], x, batch
+                )
         return np.asarray(x).reshape(rows * queries, -1)
 
 

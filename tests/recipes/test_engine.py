@@ -56,14 +56,14 @@ def test_an_abandoned_stream_frees_its_pages(small):
 def test_an_interrupt_in_a_layer_harms_no_other_request(small, monkeypatch):
     (expected,) = small.generate(PROMPTS[1], 30)
     stream = small.stream(PROMPTS[1], 30)
-    first, layer = next(stream), paged_model.layer
+    first, layers = next(stream), paged_model.some_layers
 
     def interrupted(*args):
-        layer(*args)  # which uses up the pools
+        layers(*args)  # which uses up the pools
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(paged_model, "layer", interrupted)
+        patch.setattr(paged_model, "some_layers", interrupted)
         small.generate(PROMPTS)
     assert small._engine.scheduler.pool.in_use == 0
     assert first + "".join(stream) == expected.text

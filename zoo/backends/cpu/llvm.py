@@ -108,7 +108,7 @@ class _Function(Instructions):
         self.pointers: dict[Buffer, str] = {}
         self.strides: dict[tuple[Buffer, int], str] = {}  # those that are known only at run time
         self.entry: list[str] = []
-        self.computed: dict[tuple[Expression, int], str] = {}  # in the current statement
+        self.computed: dict[tuple[Expression, int], str] = {}  # since anything last changed
 
     def text(self) -> str:
         return "\n".join(self.entry + self.lines)
@@ -125,9 +125,11 @@ class _Function(Instructions):
     # Statements
 
     def block(self, statements: Sequence[Statement]) -> None:
+        self.computed.clear()
         for statement in statements:
-            self.computed.clear()
             self.statement(statement)
+            if not isinstance(statement, Assign) or statement.variable.is_mutable:
+                self.computed.clear()
         self.computed.clear()
 
     def statement(self, statement: Statement) -> None:

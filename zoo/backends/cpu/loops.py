@@ -27,6 +27,8 @@ from zoo.backends.cpu.expressions import (
 from zoo.backends.cpu.machine import Machine
 from zoo.backends.operations import ELEMENTWISE
 
+CACHE_LINE = 64  # bytes
+
 
 @dataclasses.dataclass
 class Assign:
@@ -198,6 +200,14 @@ class Builder:
                 moves = part.lanes > 1 and later != tuple(i.first for i in part.index)
                 if moves and Prefetch(part.buffer, later) not in self.statements:
                     self.emit(Prefetch(part.buffer, later))
+
+    def prefetch_further(self, x: Expression, distance: int) -> None:
+        """Ask for the memory that lies `distance` bytes beyond each stretch that `x` reads."""
+        for part in loads_in(x):
+            size, steps = part.dtype.itemsize, [i.step for i in part.index]
+            for lane in range(0, part.lanes, CACHE_LINE // size) if part.lanes > 1 else ():
+                later = tuple(i.first + step * (lane + distance // size) for i, step in zip(part.index, steps))
+                self.emit(Prefetch(part.buffer, later))
 
     def unrolled(self, count: int, times: int) -> Iterator[Index]:
         """A loop whose body is written out several times, so that less time goes into counting."""

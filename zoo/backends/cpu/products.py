@@ -7,7 +7,7 @@ cache, and a part of `b`, *packed* into the order in which it is read, stays in 
 With few rows, each element of `b` is used too seldom to be worth packing, and is read where it lies.
 """
 
-import functools
+import math
 from collections.abc import Callable, Iterator
 
 from zoo.backends.cpu.expressions import (
@@ -31,6 +31,7 @@ from zoo.backends.cpu.tiles import (
     Stored,
     Tile,
     Where,
+    broadcast,
     computed,
     copy,
     transpose,
@@ -41,6 +42,7 @@ from zoo.backends.cpu.tiles import (
 _DEPTH = 256  # of k at a time: a few such rows of `a` and one panel of `b` fill most of a 32 kB cache
 _PACKED = 2**16  # elements of `b` at a time: half of a 512 kB cache
 _FEW_ROWS = 8
+_AHEAD = 768  # bytes that a core reads of one run in the time that memory takes to answer
 _CLOSE = 256  # rows of `b` that are no further apart are as good as packed
 
 
@@ -73,7 +75,7 @@ class Product(Deferred):
             elif b.fast_axis == 0:
                 _along_k(code, a, b, addend, result)
             else:
-                _row_by_row(code, a, b, addend, result, batch[-1] if batch else ZERO)
+                _row_by_row(code, a, broadcast(b, (1, k, n), (1, 2)), addend, result)
 
 
 def _add_product(code: Builder, total: Variable, x: Expression, y: Expression) -> None:
@@ -81,12 +83,17 @@ def _add_product(code: Builder, total: Variable, x: Expression, y: Expression) -
     code.emit(Assign(total, value))
 
 
+def _starting_from(code: Builder, addend: Tile, out: Stored) -> Stored:
+    """The output, holding the addend, so that several parts of a product can be added to it."""
+    if not (isinstance(addend, Stored) and addend.place == out.place):
+        copy(code, addend, out)
+    return out
+
+
 def _chunks(code: Builder, k: int, most: int, addend: Tile, out: Stored) -> Iterator[tuple[Index, int, Tile]]:
     """Loop over k in parts of equal depth, with what each part's sums are to be added to."""
     if k > most:
-        if not (isinstance(addend, Stored) and addend.place == out.place):
-            copy(code, addend, out)
-        addend = out
+        addend = _starting_from(code, addend, out)
     for start, depth in code.strips(k, _even(k, most, 8)):
         yield start, depth, addend
 
@@ -98,18 +105,13 @@ def _even(size: int, most: int, multiple: int) -> int:
 
 
 def _block(
-    code: Builder,
-    a: Tile,
-    row_of_b: Callable[[Index], Expression],
-    addend: Tile,
-    out: Stored,
-    unroll: int = 4,
+    code: Builder, a: Tile, steps: Iterator[tuple[Index, Expression]], addend: Tile, out: Stored
 ) -> None:
-    """One block of sums, in registers: at each k, a row of `b` times each element of a column of `a`."""
-    (rows, depth), columns = a.shape, ZERO.vector(out.shape[1])
-    sums = [code.variable("sum", constant(0, out.dtype), out.shape[1]) for _ in range(rows)]
-    for k in code.unrolled(depth, unroll):
-        row = code.let("row", row_of_b(k))
+    """One block of sums, in registers. Each step gives a k, and the row of `b` that meets that column of `a`."""
+    columns = ZERO.vector(out.shape[1])
+    sums = [code.variable("sum", constant(0, out.dtype), out.shape[1]) for _ in range(a.shape[0])]
+    for k, row in steps:
+        row = code.let("row", row)
         for r, total in enumerate(sums):
             _add_product(code, total, a.at((Index(r), k)), row)
     for r, total in enumerate(sums):
@@ -139,15 +141,10 @@ def _packed(code: Builder, a: Tile, b: Tile, addend: Tile, out: Stored) -> None:
                         for r in range(rows):
                             code.prefetch(a.at((i + r, (k0 + panel * 16).vector(2))), i, height)
                     corner, shape = (i, j0 + panel * width), (rows, across)
-                    _block(
-                        code,
-                        strip,
-                        lambda k: panels.at((panel, k, ZERO.vector(across))),  # noqa: B023
-                        window(base, corner, shape),
-                        window(out, corner, shape),
-                        # Unrolled code takes longer to compile, so it is only for where the time goes.
-                        unroll=4 if shape == (height, width) and m * k * n >= 2**20 else 1,
-                    )
+                    # Unrolled code takes longer to compile, so it is only for where the time goes.
+                    along = code.unrolled(depth, 4 if shape == (height, width) and m * k * n >= 2**20 else 1)
+                    steps = ((i, panels.at((panel, i, ZERO.vector(across)))) for i in along)
+                    _block(code, strip, steps, window(base, corner, shape), window(out, corner, shape))
 
 
 def _panels(code: Builder, columns: int, width: int) -> Iterator[tuple[Index, int]]:
@@ -183,27 +180,33 @@ def _stays_in_cache(strip: Tile) -> bool:
     return isinstance(strip, Stored) and strip.strides[1] in (0, 1) and bool((strip.strides[0] or 0) % 1024)
 
 
-def _row_by_row(code: Builder, a: Tile, b: Tile, addend: Tile, out: Stored, batch: Index) -> None:
-    """Few rows, and a `b` that is fast along n: sweep along a few of its rows at a time."""
-    (m, k), n = a.shape, b.shape[1]
+def _row_by_row(code: Builder, a: Tile, stack: Tile, addend: Tile, out: Stored) -> None:
+    """Few rows, and a `b` that is fast along n: sweep along a few of its rows at a time.
+
+    `b` is a stack of matrices, one below the other. They are read side by side, so that the two halves of a
+    byte share a load.
+    """
+    m, (count, k, n) = a.shape[0], stack.shape
     a = a if isinstance(a, Stored) else computed(code, a, "left")
     registers = code.machine.block[0] * code.machine.block[1]
     # Some registers are left for computing `b`. LLVM unpacks bytes slowly into three vectors.
     width = next((count for count in (4, 2) if count * m < registers), 1) * code.machine.lanes
 
-    def row_of_b(k0: Index, depth: int, columns: Index, k: Index) -> Expression:
-        row = b.at((k0 + k, columns))
-        code.prefetch(row, *((k0, depth) if k0.terms else (batch, 1)))
-        return row
+    def steps(k0: Index, depth: int, columns: Index) -> Iterator[tuple[Index, Expression]]:
+        for i in code.unrolled(depth, 2):
+            rows = [stack.at((Index(part), k0 + i, columns)) for part in range(count)]
+            code.prefetch(rows[0], i, depth)
+            yield from [(k0 + i + part * k, code.let("row", row)) for part, row in enumerate(rows)]
 
     for k0, depth, base in _chunks(code, k, 16 if n > 4 * width else _DEPTH, addend, out):
         for j, across in code.strips(n, width):
+            corner, shape = (ZERO, j), (m, across)
             _block(
                 code,
-                window(a, (ZERO, k0), (m, depth)),
-                functools.partial(row_of_b, k0, depth, j.vector(across)),
-                window(base, (ZERO, j), (m, across)),
-                window(out, (ZERO, j), (m, across)),
+                a,
+                steps(k0, depth, j.vector(across)),
+                window(base, corner, shape),
+                window(out, corner, shape),
             )
 
 
@@ -215,15 +218,15 @@ def can_stay_lazy(a: Tile, b: Tile) -> bool:
 def _matrix_by_matrix(code: Builder, a: Tile, stack: Tile, addend: Tile, out: Stored) -> None:
     """Few rows, and a `b` that is a stack of matrices: each meets its own columns of `a`."""
     (*outer, depth, n), a = stack.shape, a if isinstance(a, Stored) else computed(code, a, "left")
-    if not (isinstance(addend, Stored) and addend.place == out.place):
-        copy(code, addend, out)
-    # The two halves of a byte are written out, so that each gets its shift as a constant.
-    for first in code.loops(outer[:-1]):
-        for last in code.unrolled(outer[-1], 2 if outer[-1] == 2 else 1):
-            index = (*first, last)
-            k0 = sum((i * (stride * depth) for i, stride in zip(index, row_major(outer), strict=True)), ZERO)
-            b = window(stack, (*index, ZERO, ZERO), (*[None] * len(outer), depth, n))
-            _row_by_row(code, window(a, (ZERO, k0), (a.shape[0], depth)), b, out, out, index[0])
+    together = outer.pop() if outer[-1] == 2 else None
+    if math.prod(outer) > 1:
+        addend = _starting_from(code, addend, out)
+    for index in code.loops(outer):
+        rows = (together or 1) * depth
+        k0 = sum((i * (stride * rows) for i, stride in zip(index, row_major(outer), strict=True)), ZERO)
+        moves = ((len(outer), 1) if together else None, (len(stack.shape) - 2, 1), (len(stack.shape) - 1, 1))
+        b = stack.mapped((together or 1, depth, n), Mapping((*index, *[ZERO] * 3)[: len(stack.shape)], moves))
+        _row_by_row(code, window(a, (ZERO, k0), (a.shape[0], rows)), b, addend, out)
 
 
 def _along_k(code: Builder, a: Tile, b: Tile, addend: Tile, out: Stored) -> None:
@@ -236,15 +239,29 @@ def _along_k(code: Builder, a: Tile, b: Tile, addend: Tile, out: Stored) -> None
         picks = [min(lane, count) for lane in range(lanes)]
         return x if count == lanes else shuffle(spread(x, count), spread(zero, count), picks)
 
-    for j, columns in code.strips(n, min(max(registers // m, 1), 4)):
-        sums = [[code.variable("sum", zero, lanes) for _ in range(m)] for _ in range(columns)]
-        for k0, count in code.strips(k, lanes):
-            for c in range(columns):
-                column = padded(b.at((k0.vector(count), j + c)), count)
-                code.prefetch(column, j, columns)  # a core cannot guess where the next rows of a tile start
-                column = code.let("column", column)
-                for r, total in enumerate(sums[c]):
-                    _add_product(code, total, padded(a.at((Index(r), k0.vector(count))), count), column)
-        for c in range(columns):
-            for r, total in enumerate(sums[c]):
-                _put(code, out, (Index(r), j + c), addend, across_lanes("add", total))
+    def sum_columns(columns: list[Index]) -> None:
+        for i, rows in code.strips(m, height):
+            block([i + r for r in range(rows)], columns)
+
+    def block(rows: list[Index], columns: list[Index]) -> None:
+        sums = {(i, j): code.variable("sum", zero, lanes) for i in rows for j in columns}
+        for k0, span in code.strips(k, 4 * lanes):
+            for j in columns:
+                code.prefetch_further(b.at((k0.vector(span), j)), _AHEAD)
+            for start in range(0, span, lanes):
+                along = (k0 + start).vector(count := min(span - start, lanes))
+                right = {j: code.let("column", padded(b.at((along, j)), count)) for j in columns}
+                for i in rows:
+                    row = code.let("row", padded(a.at((i, along)), count))
+                    for j in columns:
+                        _add_product(code, sums[i, j], row, right[j])
+        for index, total in sums.items():
+            _put(code, out, index, addend, across_lanes("add", total))
+
+    # Memory is fastest when a core reads a few long runs at once, so the columns of a block lie far apart.
+    height = _even(m, 4, 1)
+    runs = min(max(registers // height, 1), 4)
+    for j in code.loop(0, n // runs):
+        sum_columns([j + run * (n // runs) for run in range(runs)])
+    for j in code.loop(n - n % runs, n):
+        sum_columns([j])

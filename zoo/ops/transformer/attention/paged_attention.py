@@ -77,10 +77,12 @@ def _attend(
 ) -> Array:
     """q is [requests, key heads, rows, width], and row r belongs to query r // group."""
     (pool, _, page_size, width), columns = k.shape, tables.pages.size // len(q)
-    (rows,) = target.tiles({"rows": q.shape[2]}, cpu=(512,), tpu=(512,), gpu=(32,), matrix=True)
-    # One small page is too little work for a step, so a step joins up to 8. A GPU joins tiles slowly.
+    (rows,) = target.tiles({"rows": q.shape[2]}, cpu=(96,), tpu=(512,), gpu=(32,), matrix=True)
+    # One small page is too little work for a step, so a step joins up to 8. But a GPU joins tiles slowly,
+    # and for a few rows a CPU would spend longer on the copy than on the products.
     joined = max(1, min(8, min(128, target.max_tile or 128) // page_size))
-    (pages,) = target.tiles({"pages": columns}, cpu=(joined,), tpu=(joined,), gpu=(1,))
+    on_cpu = joined if rows.tile > 8 else pl.cdiv(joined, 4)
+    (pages,) = target.tiles({"pages": columns}, cpu=(on_cpu,), tpu=(joined,), gpu=(1,))
     keys_per_step = pages.tile * page_size
 
     def steps_needed(r: Array, i: Array, table_refs: _Tables) -> Array:

@@ -6,7 +6,8 @@ Generating a token reads every weight once and does little with it, so the time 
 This kernel moves the small codes, and turns one tile at a time into floats on the chip.
 
 With 8 bits a row's scale is the same all along the sum, so it is applied once, at the end. If x is rounded
-to 8 bits too, so is its scale, and the codes are multiplied as integers.
+to 8 bits too, so is its scale, and the codes are multiplied as integers. With 4 bits the same goes for a tile
+of just one group, where  Σ x · scale · (code − zero) = scale · (Σ x · code − zero · Σ x).
 """
 
 import functools
@@ -26,7 +27,7 @@ from zoo.core.jit import jitted
 from zoo.core.operands import like
 from zoo.core.registry import operator
 from zoo.core.target import Target
-from zoo.core.tiles import Axis, dot, load, store
+from zoo.core.tiles import Axis, dot, load, store, widen
 from zoo.ops.transformer.quantized import cases
 from zoo.ops.transformer.quantized.conversion import (
     dequantize_reference,
@@ -51,10 +52,11 @@ def _tiles(
     target: Target, rows: int, weight: Quantized, *, backward: bool = False
 ) -> tuple[Axis, WeightTiles]:
     # A few rows reuse nothing. A CPU then does best to read long runs, and a GPU needs many short outputs.
+    few_on_cpu = (8, 128, 4096) if weight.bits == 8 or backward else (8, 384, 32)
     few_on_gpu = (16, 128, 32) if backward else (16, 32, 128)
     row_tiles, outs, ins = target.tiles(
         {"rows": rows, "outs": weight.shape[0], "ins": weight.shape[1]},
-        cpu=(512, 256, 256) if rows > 8 else (8, 128, 4096),
+        cpu=(512, 256, 256) if rows > 8 else few_on_cpu,
         tpu=(512, 512, 512),
         gpu=(64, 64, 64) if rows > 16 else few_on_gpu,
         matrix=True,
@@ -87,6 +89,11 @@ def _multiply(
     n, k = (w.ins, w.outs) if backward else (w.outs, w.ins)
     if weight.bits == 8 and not backward:
         scales = scales or (weight.scales.T,)
+    has_one_group = weight.bits == 4 and not backward and k.tile == 2 * weight.values.shape[1]
+
+    def product(x: Array, tile: Array) -> Array:
+        factors = (factor.astype(target.factor_type(x.dtype)) for factor in (x, tile))
+        return dot(*factors, transpose_b=w.transposed == backward)
 
     def quantized_kernel(
         x_ref: Any, weight_refs: Quantized, scale_refs: Any, bias_ref: Any, *refs: Any
@@ -100,11 +107,13 @@ def _multiply(
         x = k.mask(x_ref[...], s, 1)
         if x.dtype == jnp.int8:
             total_ref[...] += _integer_dot(x, weight_refs.values[...])
+        elif has_one_group:
+            codes = w.codes(weight_refs, less_zero=False).reshape(k.tile, n.tile)
+            sums = product(x, codes) - widen(x).sum(axis=1, keepdims=True) * load(weight_refs.zeros)[0]
+            total_ref[...] += sums * load(weight_refs.scales)[0]
         else:
             padding = {"out": s} if backward else {"in_": s}
-            tile = w.codes(weight_refs) if scales else w.load(weight_refs, **padding)
-            factors = (factor.astype(target.factor_type(x.dtype)) for factor in (x, tile))
-            total_ref[...] += dot(*factors, transpose_b=w.transposed == backward)
+            total_ref[...] += product(x, w.codes(weight_refs) if scales else w.load(weight_refs, **padding))
 
         @pl.when(s == k.count - 1)
         def _() -> None:

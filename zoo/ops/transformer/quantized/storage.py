@@ -124,13 +124,13 @@ class WeightTiles:
         half = self.weight.values.shape[1]
         return Quantized(spec(half), spec(1), spec(1), self.weight.width)
 
-    def codes(self, refs: Quantized) -> Array:
+    def codes(self, refs: Quantized, *, less_zero: bool = True) -> Array:
         """code − zero in float32. With 4 bits the shape is [groups, 2, group_size / 2, outs]."""
         if not self.transposed:
             return load(refs.values).astype(jnp.float32)
         groups, half, outs = refs.values.shape
         both = (load(refs.values)[:, None] >> nibbles((groups, 2, half, outs))) & 15
-        return (both - load(refs.zeros)[:, None]).astype(jnp.float32)
+        return (both - load(refs.zeros)[:, None] if less_zero else both).astype(jnp.float32)
 
     def load(self, refs: Quantized, *, out: Any = None, in_: Any = None) -> Array:
         """The dequantized tile. Given its index along an axis, it has zeros for padding on that axis."""
