@@ -52,7 +52,11 @@ def batch_loss(
     ends = layers_at(0)
     outer = ends.fetch({name: x for name, x in params.items() if name != "layers"})
     x = decoder.embed(config, ends, outer, batch.tokens, batch.positions)
-    x, balance = lax.scan(layer, x, (jnp.arange(config.num_hidden_layers) + 1, params["layers"]))
+    # A loop copies what each layer saves for the backward pass into a stack. Unrolling spares that, but takes
+    # longer to compile, and lets XLA keep what recomputing and sharding are meant to drop.
+    depths = jnp.arange(config.num_hidden_layers) + 1
+    unroll = len(depths) <= 8 and not settings.recompute and settings.fully_sharded == 1
+    x, balance = lax.scan(layer, x, (depths, params["layers"]), unroll=unroll)
 
     x, targets = x.reshape(-1, config.hidden_size), batch.targets.ravel()
     if settings.fused_loss:  # the logits, [tokens, vocabulary], are never stored
