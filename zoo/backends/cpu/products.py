@@ -65,17 +65,26 @@ class Product(Deferred):
             )
             if 0 in a.shape or 0 in b.shape:
                 copy(code, addend, result)
-                continue
-            if b.shape[1] < min(a.shape[0], code.machine.lanes):  # too few columns for a vector: (bᵀaᵀ)ᵀ
-                a, b, addend, result = (transpose(x, (1, 0)) for x in (b, a, addend, result))
-            (m, k), n = a.shape, b.shape[1]
-            code.emit(Comment(f"a product of {m} × {k} and {k} × {n}"))
-            if m > _FEW_ROWS:
-                _packed(code, a, b, addend, result)
-            elif b.fast_axis == 0:
-                _along_k(code, a, b, addend, result)
             else:
-                _row_by_row(code, a, broadcast(b, (1, k, n), (1, 2)), addend, result)
+                _multiply(code, a, b, addend, result)
+
+
+def _multiply(code: Builder, a: Tile, b: Tile, addend: Tile, out: Stored) -> None:
+    (m, k), n, lanes = a.shape, b.shape[1], code.machine.lanes
+    if n < min(m, lanes):  # too few columns for a vector: (bᵀaᵀ)ᵀ
+        _multiply(code, *(transpose(x, (1, 0)) for x in (b, a, addend, out)))
+    elif m > _FEW_ROWS and 0 < n % lanes <= lanes // 2 and a.fast_axis == 1 and not a.cost and k >= 8 * lanes:
+        # A few columns past the last whole vector would cost as much as another. They go by themselves.
+        for start, size in [(0, n - n % lanes), (n - n % lanes, n % lanes)]:
+            _multiply(code, a, *(window(x, (ZERO, Index(start)), (x.shape[0], size)) for x in (b, addend, out)))
+    else:
+        code.emit(Comment(f"a product of {m} × {k} and {k} × {n}"))
+        if m > _FEW_ROWS:
+            _packed(code, a, b, addend, out)
+        elif b.fast_axis == 0:
+            _along_k(code, a, b, addend, out)
+        else:
+            _row_by_row(code, a, broadcast(b, (1, k, n), (1, 2)), addend, out)
 
 
 def _add_product(code: Builder, total: Variable, x: Expression, y: Expression) -> None:

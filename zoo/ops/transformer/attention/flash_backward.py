@@ -4,17 +4,19 @@ Each tile of probabilities P is computed again from the saved peak and total. Th
 
     dV = Pᵀ dO        dS = P (dO Vᵀ − δ)        dQ = dS K        dK = dSᵀ Q
 
-where δ = Σ dO O is one number for each query. dQ sums over keys while dK and dV sum over queries, so they
-are two kernels, and no two grid positions ever add to the same tile. An additive mask gets a third.
+where δ = Σ dO O is one number for each query. dK and dV sum over queries, but dQ sums over keys. If all of a
+head's dQ fits on the chip, one kernel adds to all three, and the heads run side by side. Otherwise dQ has a
+kernel of its own, which computes P and dS once more. An additive mask gets another.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, ShapeDtypeStruct, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
@@ -123,15 +125,17 @@ def _query_gradient(scores: Scores, scalars: Scalars, inputs: Inputs) -> Array:
     )(scalars, inputs)
 
 
-def _key_and_value_gradients(scores: Scores, scalars: Scalars, inputs: Inputs) -> list[Array]:
-    """A tile of keys walks along the queries of every head in the group that shares it."""
-    batch, key_heads, group = inputs.q.shape[:3]
+def _gradients(scores: Scores, scalars: Scalars, inputs: Inputs, *, with_queries: bool) -> list[Array]:
+    """dK, dV and perhaps dQ. A tile of keys walks along the queries of every head that shares it."""
+    (batch, key_heads, group, length, width), queries = inputs.q.shape, scores.queries
 
-    def key_kernel(
-        scalar_refs: Scalars, refs: Inputs, dk_ref: Any, dv_ref: Any, k_sum: Any, v_sum: Any
-    ) -> None:
-        b, h, j, g, i = map(pl.program_id, range(5))
+    def key_kernel(scalar_refs: Scalars, refs: Inputs, out_refs: list[Any], k_sum: Any, v_sum: Any) -> None:
+        (dk_ref, dv_ref, *dq_refs), (b, h, j, g, i) = out_refs, map(pl.program_id, range(5))
         start, stop = scores.query_range(scalar_refs, b, j)
+
+        @pl.when(with_queries and j == 0)
+        def _() -> None:
+            dq_refs[0][g, i] = jnp.zeros((queries.tile, width), jnp.float32)
 
         @pl.when((g == 0) & (i == 0))
         def _() -> None:
@@ -142,8 +146,10 @@ def _key_and_value_gradients(scores: Scores, scalars: Scalars, inputs: Inputs) -
             tiles = _recompute(scores, scalar_refs, refs, Position(b, h, g, i, j))
             k_sum[...] += dot(tiles.d_qk, tiles.q, transpose_a=True)
             v_sum[...] += dot(tiles.p, tiles.d_out, transpose_a=True)
+            if with_queries:
+                dq_refs[0][g, i] += dot(tiles.d_qk, tiles.k)
 
-        @pl.when((g == group - 1) & (i == scores.queries.count - 1))
+        @pl.when((g == group - 1) & (i == queries.count - 1))
         def _() -> None:
             store(dk_ref, k_sum[...])
             store(dv_ref, v_sum[...])
@@ -152,19 +158,25 @@ def _key_and_value_gradients(scores: Scores, scalars: Scalars, inputs: Inputs) -
         return Position(b, h, g, nearest(i, *scores.query_range(scalar_refs, b, j)), j)
 
     specs = _specs(scores, inputs, position)
-    return pallas_call(
+    dq = ShapeDtypeStruct((batch, key_heads, group, queries.count, queries.tile, width), jnp.float32)
+    dq_spec = pl.BlockSpec((None, None, *dq.shape[2:]), lambda b, h, *_: (b, h, 0, 0, 0, 0))
+    along_keys: Any = "arbitrary" if with_queries else "parallel"
+    dk, dv, *dqs = pallas_call(
         key_kernel,
-        [like(inputs.k), like(inputs.v)],
-        name="attention_backward_key_value",
+        [[like(inputs.k), like(inputs.v), *[dq] * with_queries]],
+        name="attention_backward" if with_queries else "attention_backward_key_value",
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=1,
-            grid=(batch, key_heads, scores.keys.count, group, scores.queries.count),
+            grid=(batch, key_heads, scores.keys.count, group, queries.count),
             in_specs=[specs],
-            out_specs=[specs.k, specs.v],
+            out_specs=[[specs.k, specs.v, *[dq_spec] * with_queries]],
             scratch_shapes=[pltpu.VMEM(spec.block_shape[-2:], jnp.float32) for spec in (specs.k, specs.v)],
         ),
-        compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel",) * 3 + ("arbitrary",) * 2),
-    )(scalars, inputs)
+        compiler_params=pltpu.CompilerParams(
+            dimension_semantics=("parallel", "parallel", along_keys, "arbitrary", "arbitrary")
+        ),
+    )(scalars, inputs)[0]
+    return [dk, dv, *(lax.collapse(x, 3, 5)[..., :length, :].astype(inputs.q.dtype) for x in dqs)]
 
 
 def _mask_gradient(scores: Scores, scalars: Scalars, inputs: Inputs) -> Array:
@@ -213,7 +225,11 @@ def _mask_gradient(scores: Scores, scalars: Scalars, inputs: Inputs) -> Array:
 def flash_backward(target: Target, options: Options, scalars: Scalars, inputs: Inputs) -> tuple[Any, ...]:
     """The gradients of q, k, v and the masks."""
     scores = tile_scores(target, options, inputs.q, inputs.v, backward=True)
-    dq, (dk, dv) = _query_gradient(scores, scalars, inputs), _key_and_value_gradients(scores, scalars, inputs)
+    fits = 0 < math.prod(inputs.q.shape[2:]) <= target.pick(cpu=2**20, tpu=2**16, gpu=2**12)
+    has_enough_heads = math.prod(inputs.q.shape[:2]) >= target.pick(cpu=8, tpu=1, gpu=128)
+    with_queries = fits and (has_enough_heads or scores.keys.count == 1)
+    dk, dv, *dqs = _gradients(scores, scalars, inputs, with_queries=with_queries)
+    dq = dqs[0] if with_queries else _query_gradient(scores, scalars, inputs)
     return dq, dk, dv, Masks(_mask_gradient(scores, scalars, inputs) if is_float(inputs.masks.mask) else None)
 
 
