@@ -183,7 +183,9 @@ def _even_tile(size: int, want: int, *, vectors: bool) -> int:
     fewest, multiple = pl.cdiv(size, want), 16 if vectors else 1
     dividing = (size // count for count in range(fewest, 2 * fewest + 1) if size % count == 0)
     suitable = (tile for tile in dividing if not vectors or tile % 8 == 0 or tile >= 192)
-    return next(suitable, pl.cdiv(size, fewest * multiple) * multiple)
+    # Otherwise the one with the least padding, where each tile counts as 4 elements more.
+    ragged = (pl.cdiv(size, count * multiple) * multiple for count in range(fewest, 2 * fewest + 1))
+    return next(suitable, None) or min(ragged, key=lambda tile: pl.cdiv(size, tile) * (tile + 4))
 
 
 def _real(platform: str) -> Target:

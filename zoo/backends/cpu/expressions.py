@@ -33,6 +33,7 @@ class Variable(Expression):
 
     name: str
     is_mutable: bool = False
+    is_counter: bool = False  # of a loop
     low: int = 0
     high: int = 0
 

@@ -15,12 +15,14 @@ from zoo.backends.cpu.expressions import (
     Constant,
     Expression,
     Index,
+    Load,
     Position,
     Variable,
     as_index,
     call,
     constant,
     greatest,
+    load,
     loads_in,
     row_major,
 )
@@ -131,6 +133,16 @@ def counted(variable: Variable) -> Index:
     return Index(terms=((variable, 1),))
 
 
+def _far_apart(x: Load) -> Variable | None:
+    """A counter that moves `x` over many short rows, each on another page. A core cannot foresee those."""
+    size = x.dtype.itemsize
+    if x.lanes == 1 or x.buffer.shape[-1] * size > 1024:
+        return None
+    far = [i for i, stride in zip(x.index, x.buffer.strides, strict=True) if (stride or 0) * size >= 2048]
+    counters = [v for i in far for v, _ in i.terms if v.is_counter and v.high - v.low >= 15]
+    return counters[-1] if counters else None
+
+
 class Builder:
     """Appends statements to the block that is open."""
 
@@ -189,7 +201,9 @@ class Builder:
         return buffer
 
     def store(self, buffer: Buffer, index: Sequence[Index], value: Expression) -> None:
-        buffer.check(index)
+        for part in [*loads_in(value), load(buffer, index)]:
+            if rows := _far_apart(part):
+                self.prefetch(part, counted(rows), 4)
         self.emit(Store(buffer, tuple(index), value))
 
     def prefetch(self, x: Expression, counter: Index, ahead: int) -> None:
@@ -204,9 +218,9 @@ class Builder:
     def prefetch_further(self, x: Expression, distance: int) -> None:
         """Ask for the memory that lies `distance` bytes beyond each stretch that `x` reads."""
         for part in loads_in(x):
-            size, steps = part.dtype.itemsize, [i.step for i in part.index]
+            size = part.dtype.itemsize
             for lane in range(0, part.lanes, CACHE_LINE // size) if part.lanes > 1 else ():
-                later = tuple(i.first + step * (lane + distance // size) for i, step in zip(part.index, steps))
+                later = tuple(i.first + i.step * (lane + distance // size) for i in part.index)
                 self.emit(Prefetch(part.buffer, later))
 
     def unrolled(self, count: int, times: int) -> Iterator[Index]:
@@ -236,7 +250,7 @@ class Builder:
             yield start
             return
         name = name or "ijklmnpq"[self._depth % 8] + "_" * (self._depth // 8)
-        counter = Variable(INT64, 1, name, low=low, high=high)
+        counter = Variable(INT64, 1, name, is_counter=True, low=low, high=high)
         self._depth += 1
         with self.block() as body:
             yield counted(counter)

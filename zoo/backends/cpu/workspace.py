@@ -7,9 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from zoo.backends.cpu.expressions import Buffer, Expression, loads_in
-from zoo.backends.cpu.loops import Allocate, Either, For, If, Prefetch, Statement, Store, View, While
-
-_CACHE_LINE = 64
+from zoo.backends.cpu.loops import CACHE_LINE, Allocate, Either, For, If, Prefetch, Statement, Store, View, While
 
 
 def size_of(buffer: Buffer) -> int:
@@ -48,7 +46,7 @@ def layout(statements: Sequence[Statement]) -> dict[Buffer, range]:
 
 
 def _first_gap(busy: list[range], size: int) -> range:
-    start, size = 0, size + -size % _CACHE_LINE
+    start, size = 0, size + -size % CACHE_LINE
     for other in sorted(busy, key=lambda place: place.start):
         if start + size <= other.start:
             break
