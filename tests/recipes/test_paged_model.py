@@ -85,7 +85,9 @@ def test_rope_scaling(model):
 def test_a_step_copies_no_pool(folder, dtype, cache, shape):
     paged = PagedModel(load(folder, dtype), 2**14, paged_model.pool_dtype(dtype, cache))
     pool, x = jax.eval_shape(paged.empty_pool), jnp.zeros((*shape, 32))
-    step = paged_model.some_layers.lower(paged.config, paged.layers, [(pool, pool)] * 2, x, paged.batch([], *shape))
+    step = paged_model.some_layers.lower(
+        paged.config, paged.layers, [(pool, pool)] * 2, x, paged.batch([], *shape)
+    )
     memory = step.compile().memory_analysis()
     size = paged.pages * paged_model.PAGE_SIZE * paged_model.bytes_per_token(paged.config, paged.pool_dtype)
     assert memory.alias_size_in_bytes == size  # both pools of both layers

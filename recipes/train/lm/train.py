@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+import zoo
 from recipes.models import decoder
 from recipes.models.checkpoint import GENERATION, Checkpoint
 from recipes.models.layers import Params
@@ -85,7 +86,8 @@ def train(run: Run[Settings]) -> State:
         if generation:
             (folder / GENERATION).write_text(json.dumps(generation, indent=2) + "\n", encoding="utf-8")
 
-    state = run.train(state, step=step, evaluate=evaluate, export=export, inputs=inputs, unit="tokens")
+    with zoo.config(platform=jax.default_backend()):
+        state = run.train(state, step=step, evaluate=evaluate, export=export, inputs=inputs, unit="tokens")
     if settings.sample and jax.process_count() == 1:
         say("\nA sample:\n")
         say(sample(run.folder.model, int(data.held_out[0]), settings.sample, settings.seed))

@@ -8,7 +8,7 @@ With few rows, each element of `b` is used too seldom to be worth packing, and i
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from zoo.backends.cpu.expressions import (
     ZERO,
@@ -76,7 +76,8 @@ def _multiply(code: Builder, a: Tile, b: Tile, addend: Tile, out: Stored) -> Non
     elif m > _FEW_ROWS and 0 < n % lanes <= lanes // 2 and a.fast_axis == 1 and not a.cost and k >= 8 * lanes:
         # A few columns past the last whole vector would cost as much as another. They go by themselves.
         for start, size in [(0, n - n % lanes), (n - n % lanes, n % lanes)]:
-            _multiply(code, a, *(window(x, (ZERO, Index(start)), (x.shape[0], size)) for x in (b, addend, out)))
+            parts = (window(x, (ZERO, Index(start)), (x.shape[0], size)) for x in (b, addend, out))
+            _multiply(code, a, *parts)
     else:
         code.emit(Comment(f"a product of {m} × {k} and {k} × {n}"))
         if m > _FEW_ROWS:
@@ -84,7 +85,7 @@ def _multiply(code: Builder, a: Tile, b: Tile, addend: Tile, out: Stored) -> Non
         elif b.fast_axis == 0:
             _along_k(code, a, b, addend, out)
         else:
-            _row_by_row(code, a, broadcast(b, (1, k, n), (1, 2)), addend, out)
+            _row_by_row(code, a, b, addend, out)
 
 
 def _add_product(code: Builder, total: Variable, x: Expression, y: Expression) -> None:
@@ -116,7 +117,7 @@ def _even(size: int, most: int, multiple: int) -> int:
 def _block(
     code: Builder, a: Tile, steps: Iterator[tuple[Index, Expression]], addend: Tile, out: Stored
 ) -> None:
-    """One block of sums, in registers. Each step gives a k, and the row of `b` that meets that column of `a`."""
+    """One block of sums, in registers. Each step gives a k and that row of `b`, to meet a column of `a`."""
     columns = ZERO.vector(out.shape[1])
     sums = [code.variable("sum", constant(0, out.dtype), out.shape[1]) for _ in range(a.shape[0])]
     for k, row in steps:
@@ -152,7 +153,7 @@ def _packed(code: Builder, a: Tile, b: Tile, addend: Tile, out: Stored) -> None:
                     corner, shape = (i, j0 + panel * width), (rows, across)
                     # Unrolled code takes longer to compile, so it is only for where the time goes.
                     along = code.unrolled(depth, 4 if shape == (height, width) and m * k * n >= 2**20 else 1)
-                    steps = ((i, panels.at((panel, i, ZERO.vector(across)))) for i in along)
+                    steps = ((step, panels.at((panel, step, ZERO.vector(across)))) for step in along)
                     _block(code, strip, steps, window(base, corner, shape), window(out, corner, shape))
 
 
@@ -189,17 +190,18 @@ def _stays_in_cache(strip: Tile) -> bool:
     return isinstance(strip, Stored) and strip.strides[1] in (0, 1) and bool((strip.strides[0] or 0) % 1024)
 
 
-def _row_by_row(code: Builder, a: Tile, stack: Tile, addend: Tile, out: Stored) -> None:
+def _row_by_row(code: Builder, a: Tile, b: Tile, addend: Tile, out: Stored) -> None:
     """Few rows, and a `b` that is fast along n: sweep along a few of its rows at a time.
 
-    `b` is a stack of matrices, one below the other. They are read side by side, so that the two halves of a
+    `b` may be a stack of matrices, one below the other. They are read side by side, so that the two halves of a
     byte share a load.
     """
+    stack = b if len(b.shape) == 3 else broadcast(b, (1, *b.shape), (1, 2))
     m, (count, k, n) = a.shape[0], stack.shape
     a = a if isinstance(a, Stored) else computed(code, a, "left")
     registers = code.machine.block[0] * code.machine.block[1]
     # Some registers are left for computing `b`. LLVM unpacks bytes slowly into three vectors.
-    width = next((count for count in (4, 2) if count * m < registers), 1) * code.machine.lanes
+    width = next((vectors for vectors in (4, 2) if vectors * m < registers), 1) * code.machine.lanes
 
     def steps(k0: Index, depth: int, columns: Index) -> Iterator[tuple[Index, Expression]]:
         for i in code.unrolled(depth, 2):
@@ -227,15 +229,14 @@ def can_stay_lazy(a: Tile, b: Tile) -> bool:
 def _matrix_by_matrix(code: Builder, a: Tile, stack: Tile, addend: Tile, out: Stored) -> None:
     """Few rows, and a `b` that is a stack of matrices: each meets its own columns of `a`."""
     (*outer, depth, n), a = stack.shape, a if isinstance(a, Stored) else computed(code, a, "left")
-    together = outer.pop() if outer[-1] == 2 else None
+    shape = [outer.pop(), depth, n] if outer[-1] == 2 else [depth, n]  # a pair is read together
+    rows = math.prod(shape[:-1])
     if math.prod(outer) > 1:
         addend = _starting_from(code, addend, out)
     for index in code.loops(outer):
-        rows = (together or 1) * depth
-        k0 = sum((i * (stride * rows) for i, stride in zip(index, row_major(outer), strict=True)), ZERO)
-        moves = ((len(outer), 1) if together else None, (len(stack.shape) - 2, 1), (len(stack.shape) - 1, 1))
-        b = stack.mapped((together or 1, depth, n), Mapping((*index, *[ZERO] * 3)[: len(stack.shape)], moves))
-        _row_by_row(code, window(a, (ZERO, k0), (a.shape[0], rows)), b, addend, out)
+        b = window(stack, (*index, *[ZERO] * len(shape)), [*[None] * len(outer), *shape])
+        number = sum((i * stride for i, stride in zip(index, row_major(outer), strict=True)), ZERO)
+        _row_by_row(code, window(a, (ZERO, number * rows), (a.shape[0], rows)), b, addend, out)
 
 
 def _along_k(code: Builder, a: Tile, b: Tile, addend: Tile, out: Stored) -> None:
@@ -247,10 +248,6 @@ def _along_k(code: Builder, a: Tile, b: Tile, addend: Tile, out: Stored) -> None
     def padded(x: Expression, count: int) -> Expression:
         picks = [min(lane, count) for lane in range(lanes)]
         return x if count == lanes else shuffle(spread(x, count), spread(zero, count), picks)
-
-    def sum_columns(columns: list[Index]) -> None:
-        for i, rows in code.strips(m, height):
-            block([i + r for r in range(rows)], columns)
 
     def block(rows: list[Index], columns: list[Index]) -> None:
         sums = {(i, j): code.variable("sum", zero, lanes) for i in rows for j in columns}
@@ -269,8 +266,8 @@ def _along_k(code: Builder, a: Tile, b: Tile, addend: Tile, out: Stored) -> None
 
     # Memory is fastest when a core reads a few long runs at once, so the columns of a block lie far apart.
     height = _even(m, 4, 1)
-    runs = min(max(registers // height, 1), 4)
-    for j in code.loop(0, n // runs):
-        sum_columns([j + run * (n // runs) for run in range(runs)])
-    for j in code.loop(n - n % runs, n):
-        sum_columns([j])
+    runs = min(registers // height, 4)
+    for first, number, length in [(0, runs, n // runs), (n - n % runs, 1, n % runs)]:
+        for j in code.loop(first, first + length):
+            for i, rows in code.strips(m, height):
+                block([i + r for r in range(rows)], [j + run * length for run in range(number)])

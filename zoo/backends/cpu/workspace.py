@@ -7,7 +7,18 @@ import math
 from collections.abc import Iterator, Sequence
 
 from zoo.backends.cpu.expressions import Buffer, Expression, loads_in
-from zoo.backends.cpu.loops import CACHE_LINE, Allocate, Either, For, If, Prefetch, Statement, Store, View, While
+from zoo.backends.cpu.loops import (
+    CACHE_LINE,
+    Allocate,
+    Either,
+    For,
+    If,
+    Prefetch,
+    Statement,
+    Store,
+    View,
+    While,
+)
 
 
 def size_of(buffer: Buffer) -> int:
