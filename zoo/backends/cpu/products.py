@@ -193,7 +193,7 @@ def _stays_in_cache(strip: Tile) -> bool:
 def _row_by_row(code: Builder, a: Tile, b: Tile, addend: Tile, out: Stored) -> None:
     """Few rows, and a `b` that is fast along n: sweep along a few of its rows at a time.
 
-    `b` may be a stack of matrices, one below the other. They are read side by side, so that the two halves of a
+    `b` may be a stack of matrices, one below the other. They are read together, so that the two halves of a
     byte share a load.
     """
     stack = b if len(b.shape) == 3 else broadcast(b, (1, *b.shape), (1, 2))

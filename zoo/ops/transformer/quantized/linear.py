@@ -53,10 +53,11 @@ def _tiles(
 ) -> tuple[Axis, WeightTiles]:
     # A few rows reuse nothing. A CPU then does best to read long runs, and a GPU needs many short outputs.
     few_on_cpu = (8, 128, 4096) if weight.bits == 8 or backward else (8, 384, 32)
+    more_on_cpu = (128, 96, 2048) if rows <= 128 else (512, 256, 256)  # enough tiles for the cores to share
     few_on_gpu = (16, 128, 32) if backward else (16, 32, 128)
     row_tiles, outs, ins = target.tiles(
         {"rows": rows, "outs": weight.shape[0], "ins": weight.shape[1]},
-        cpu=(512, 256, 256) if rows > 8 else few_on_cpu,
+        cpu=more_on_cpu if rows > 8 else few_on_cpu,
         tpu=(512, 512, 512),
         gpu=(64, 64, 64) if rows > 16 else few_on_gpu,
         matrix=True,
