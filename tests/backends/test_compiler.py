@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
 
 import zoo
 from tests.backends import random_kernels
@@ -157,7 +158,10 @@ def test_64_bit_types(compiler):
 @pytest.mark.parametrize("turned", list(itertools.product([False, True], repeat=2)), ids=str)
 @pytest.mark.parametrize(
     "shape",
-    [(1, 1, 1), (1, 700, 150), (5, 67, 70), (8, 1024, 9), (70, 33, 1), (13, 600, 35), (50, 1024, 300)],
+    [
+        *[(1, 1, 1), (1, 700, 150), (5, 67, 70), (7, 45, 14), (8, 1024, 9), (70, 33, 1)],
+        *[(13, 600, 35), (20, 130, 49), (9, 300, 18), (50, 1024, 300)],
+    ],
     ids=str,
 )
 def test_products_of_every_layout(shape, turned):
@@ -183,6 +187,53 @@ def test_a_product_may_overwrite_its_own_factor(compiler):
     x = np.random.default_rng(0).integers(-4, 5, (40, 40)).astype(np.float32)
     with zoo.config(target=compiler):
         np.testing.assert_array_equal(zoo.pallas_call(kernel, x)(x), x + x @ x)
+
+
+@pytest.mark.parametrize("steps", [1, 2])
+@pytest.mark.parametrize(
+    "block", [(12, 2, 20), (12, 4, 10), (12, 3, 20)], ids=["whole rows", "parts", "ragged"]
+)
+def test_an_accumulator_for_one_step_is_not_stored(steps, block):
+    def kernel(a_ref, b_ref, out_ref, total_ref):
+        @pl.when(pl.program_id(2) == 0)
+        def _():
+            total_ref[...] = jnp.zeros_like(total_ref)
+
+        total_ref[...] += a_ref[...] @ b_ref[...].reshape(k, -1)
+
+        @pl.when(pl.program_id(2) == steps - 1)
+        def _():
+            out_ref[...] = (total_ref[...] + 1).reshape(block)
+
+    random, k = np.random.default_rng(0), 600 // steps
+    a, b = (random.integers(-4, 5, size).astype(np.float32) for size in [(12, 600), (600, 4, 20)])
+    call = zoo.pallas_call(
+        kernel,
+        jnp.zeros((12, 4, 20)),
+        grid=(pl.cdiv(4, block[1]), 20 // block[2], steps),
+        in_specs=[
+            pl.BlockSpec((12, k), lambda i, j, s: (0, s)),
+            pl.BlockSpec((k, *block[1:]), lambda i, j, s: (s, i, j)),
+        ],
+        out_specs=pl.BlockSpec(block, lambda i, j, s: (0, i, j)),
+        scratch_shapes=[pltpu.VMEM((12, block[1] * block[2]), jnp.float32)],
+    )
+    with zoo.config(target="native"):
+        np.testing.assert_array_equal(call(a, b), np.tensordot(a, b, 1) + 1)
+    assert ("total_ref" in str(zoo.source(call, a, b))) == (steps > 1)
+
+
+def test_scratch_keeps_what_it_was_given_when_its_source_changes(compiler):
+    def kernel(x_ref, out_ref, kept_ref):
+        out_ref[...] = x_ref[...]
+        kept_ref[...] = out_ref[...].T
+        out_ref[...] = 2 * x_ref[...]
+        out_ref[...] += kept_ref[...]
+
+    x = jnp.arange(256.0).reshape(16, 16)
+    with zoo.config(target=compiler):
+        result = zoo.pallas_call(kernel, x, scratch_shapes=[pltpu.VMEM(x.shape, x.dtype)])(x)
+    np.testing.assert_array_equal(result, 2 * x + x.T)
 
 
 def test_a_long_sum_does_not_lose_its_small_terms():

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -150,6 +151,18 @@ def test_results_do_not_depend_on_the_number_of_threads(monkeypatch):
         jax.clear_caches()
         results.append([np.asarray(x).tobytes() for x in jax.jit(jax.grad(loss, (0, 1)))(*arrays)])
     assert results[0] == results[1] == results[2]
+
+
+def test_helpers_that_stay_awake_lose_no_task_of_any_caller():
+    def kernel(x_ref, out_ref):
+        out_ref[...] = x_ref[...] + 1
+
+    x, rows = jnp.zeros((64, 4096)), pl.BlockSpec((4, 4096), lambda i: (i, 0))
+    add_one = zoo.pallas_call(kernel, x, grid=16, in_specs=[rows], out_specs=rows)
+    count_on = jax.jit(lambda start: jax.lax.fori_loop(0, 2000, lambda _, x: add_one(x), x + start))
+    with ThreadPoolExecutor(3) as callers:
+        for start, result in enumerate(callers.map(lambda n: np.asarray(count_on(n)), range(6))):
+            np.testing.assert_array_equal(result, start + 2000)
 
 
 @pytest.mark.parametrize("rows", [1, 4096])

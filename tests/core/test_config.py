@@ -25,10 +25,22 @@ def test_settings_are_part_of_the_jit_cache_key():
     assert seen == [4, 8]
 
 
-@pytest.mark.parametrize("bad", [{"target": "gpu"}, {"max_tile": 0}, {"max_tile": 2.5}, {"max_tile": True}])
+@pytest.mark.parametrize(
+    "bad", [{"target": "gpu"}, {"max_tile": 0}, {"max_tile": 2.5}, {"max_tile": True}, {"platform": "cuda"}]
+)
 def test_bad_settings_are_refused_by_name(bad):
     with pytest.raises(ValueError, match=next(iter(bad))):
         zoo.config(**bad)
+
+
+def test_a_named_platform_is_the_only_one_traced():
+    traced = []
+    double = zoo.tiled(lambda target, x: traced.append(target.platform) or 2 * x)
+    with zoo.config(platform="cpu"):
+        assert jax.jit(double)(1.0) == 2
+    assert traced == ["cpu"]
+    assert jax.jit(double)(1.0) == 2
+    assert sorted(traced[1:]) == ["cpu", "gpu", "tpu"]
 
 
 def test_max_tile_caps_every_axis():

@@ -27,6 +27,7 @@ from zoo.backends.cpu.expressions import (
     position,
     row_major,
 )
+from zoo.backends.cpu.forwarding import forwarded
 from zoo.backends.cpu.loops import Assign, Builder, Comment, Either, Nest, View, counted
 from zoo.backends.cpu.machine import Machine
 from zoo.backends.cpu.tiles import Stored
@@ -37,7 +38,7 @@ _LONGEST_AXIS = 2**31 - 1
 
 
 def loop_nest(program: Program, plan: Plan, machine: Machine) -> Nest:
-    return _Launch(program, plan, Builder(machine)).nest()
+    return _Launch(forwarded(program), plan, Builder(machine)).nest()
 
 
 @dataclasses.dataclass

@@ -19,7 +19,6 @@ from zoo.backends.cpu.expressions import (
     Index,
     call,
     load,
-    row_major,
     shuffle,
     spread,
 )
@@ -159,6 +158,21 @@ class Joined(Deferred):
         copy(code, self.stack, cast(Stored, reshape(code, out, self.stack.shape, "stack")))
 
 
+class Reshaped(Deferred):
+    """A deferred tile in another shape. It goes straight into a destination that can take its own shape."""
+
+    def __init__(self, tile: Deferred, shape: Sequence[int]) -> None:
+        super().__init__(shape, tile.dtype, tile.unordered_reads)
+        self.tile = tile
+
+    def store(self, code: Builder, out: Stored) -> None:
+        view = _view(code, out, self.tile.shape, "reshaped")
+        flat = view or Stored(code.allocate("reshaped", self.tile.shape, self.dtype))
+        self.tile.store(code, flat)
+        if not view:
+            copy(code, cast(Stored, _view(code, flat, self.shape, "reshaped")), out)
+
+
 def _fast_axis(shape: Sequence[int], is_fast: Sequence[bool], mapping: Mapping) -> int | None:
     """A tile that is broadcast has none: it is as cheap to read across its copies as along them."""
     long_axes = [axis for axis, size in enumerate(shape) if size > 1]
@@ -205,12 +219,31 @@ def reshape(code: Builder, tile: Tile, shape: Sequence[int], name: str) -> Tile:
         return tile.mapped(shape, mapping)
     if tile.cost and tuple(shape[1:]) == tile.shape[-1:] and tile.vector_axis == len(tile.shape) - 1:
         return Joined(tile)
-    dense = [
-        stride if size > 1 else 0 for stride, size in zip(row_major(tile.shape), tile.shape, strict=True)
-    ]
-    whole = tile if isinstance(tile, Stored) and tile.strides == dense else computed(code, tile, name)
-    buffer = Buffer(code.name(name), tuple(shape), tile.dtype, row_major(shape), (whole.buffer,))
-    code.emit(View(buffer, whole.mapping.start))
+    return _view(code, tile, shape, name) or cast(
+        Stored, _view(code, computed(code, tile, name), shape, name)
+    )
+
+
+def _view(code: Builder, tile: Tile, shape: Sequence[int], name: str) -> Stored | None:
+    """The tile's memory in another shape, unless that would merge axes that do not lie end to end."""
+    if not isinstance(tile, Stored):
+        return None
+    sizes: list[int] = []
+    strides: list[int] = []
+    for size, stride in zip(tile.shape, tile.strides, strict=True):
+        if size == 1:
+            continue
+        if stride is None or stride <= 0:
+            return None
+        if strides[-1:] == [size * stride]:  # it goes on where the axis before it leaves off
+            sizes[-1], strides[-1] = sizes[-1] * size, stride
+        else:
+            sizes, strides = [*sizes, size], [*strides, stride]
+    if not (mapping := _splitting(sizes, shape)):
+        return None
+    steps = tuple(strides[move[0]] * move[1] if move else 1 for move in mapping.moves)
+    buffer = Buffer(code.name(name), tuple(shape), tile.dtype, steps, (tile.buffer,))
+    code.emit(View(buffer, tile.mapping.start))
     return Stored(buffer)
 
 

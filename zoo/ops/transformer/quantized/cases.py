@@ -150,6 +150,7 @@ LINEAR = Cases(
         Case("int4, one row, groups of 128", normal(1, 300), _int4(9, 300, 128), normal(9)),
         Case("int4, one row, no inputs", normal(1, 0), _int4(3, 0), normal(3)),
         Case("int4, one row, ragged groups", normal(1, 160), _int4(11, 160)).using(max_tile=64),
+        Case("int4, few rows, default tiles", normal(3, 160), _int4(403, 160)).using(max_tile=None),
         Case("int4, one row, float16", normal(1, 33), _int4(8, 33)).using(dtype="float16"),
     ],
     benchmarks=[

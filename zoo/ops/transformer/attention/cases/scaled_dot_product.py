@@ -81,6 +81,7 @@ ATTENTION = Cases(
         _everything("everything at once", 19, 8),
         _case("bfloat16", 11, 19, heads=(4, 2), is_causal=True, q_offset=8).using(dtype="bfloat16"),
         _case("float16", 11, 19, heads=(4, 2)).using(dtype="float16"),
+        _case("heads enough for one backward kernel", 19, 21, heads=(8, 4), is_causal=True, q_offset=-9),
         _case("hardware tiles", 130, 257, widths=(64, 64), is_causal=True, q_offset=127).using(max_tile=128),
         _case("default tiles", 601, 601, batch=(1,), widths=(64, 64), is_causal=True).using(max_tile=None),
     ],
