@@ -37,7 +37,7 @@ jobs:
           cache-dependency-path: constraints.txt
       - run: make test-released
 
-  # Runs the comparison with PyTorch, and fails if a ratio has grown since the last run that passed.
+  # Runs the comparison with PyTorch and llama.cpp, and fails if a ratio has grown since the last run that passed.
   bench:
     runs-on: ubuntu-latest
     timeout-minutes: 60

@@ -105,7 +105,7 @@ def test_an_operator_and_its_gradients(each_machine, name):
 def test_a_products_sums_stay_in_registers(key, instruction, count, monkeypatch):
     monkeypatch.setattr(native, "host", lambda: MACHINES[key])
     rows = MACHINES[key].block[0]
-    text = zoo.source(zoo.matmul, jnp.ones((32 * rows, 200)), jnp.ones((200, 128)), language="assembly")
+    text = zoo.source(zoo.matmul, jnp.ones((128 * rows, 200)), jnp.ones((200, 128)), language="assembly")
     loop = max(
         re.split(r"^\.?LBB.*:$", text, flags=re.MULTILINE), key=lambda x: len(re.findall(instruction, x))
     )

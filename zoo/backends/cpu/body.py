@@ -144,7 +144,7 @@ class Scope:
                 return Stored(code.allocate(result.name, result.shape, result.dtype))
             case "broadcast":
                 return self._broadcast(op.inputs[0], result.shape, params["axes"])
-            case "reshape" if isinstance(self._lazy(op.inputs[0]), Product) and 0 not in result.shape:
+            case "reshape" if isinstance(self._lazy(op.inputs[0]), Product) and math.prod(result.shape) > 1:
                 return tiles.Reshaped(self._lazy(op.inputs[0]), result.shape)
             case "dot" if can_stay_lazy(*map(self._lazy, op.inputs)):
                 return Product(self[op.inputs[0]], self._lazy(op.inputs[1]))
