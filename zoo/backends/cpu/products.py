@@ -42,7 +42,7 @@ from zoo.backends.cpu.tiles import (
 _DEPTH = 256  # of k at a time: a few such rows of `a` and one panel of `b` fill most of a 32 kB cache
 _PACKED = 2**16  # elements of `b` at a time: half of a 512 kB cache
 _FEW_ROWS = 8
-_AHEAD = 768  # bytes that a core reads of one run in the time that memory takes to answer
+_AHEAD = 384  # bytes of each run. With four runs, that is about what a core reads while memory answers once.
 _CLOSE = 256  # rows of `b` that are no further apart are as good as packed
 
 
