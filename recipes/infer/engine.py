@@ -116,7 +116,7 @@ class Engine:
             try:
                 self._sweep()
                 pieces = self.scheduler.plan()
-                self._deliver(pieces, self.model.read(pieces))
+                self._read(pieces)
                 self._sweep()
             except BaseException:  # such as Ctrl-C in a notebook, perhaps while a pool was donated
                 self.model.pools = []
@@ -162,9 +162,18 @@ class Engine:
         for _ in self.run([Scoring(tokens, visit)] if tokens else []):
             pass
 
-    def _deliver(self, pieces: list[Piece], states: list[np.ndarray]) -> None:
+    def _read(self, pieces: list[Piece]) -> None:
+        jobs = [
+            job for job, start, _ in pieces if isinstance(job, Generation) and start == len(job.tokens) - 1
+        ]
+        if jobs and len(jobs) == len(pieces):  # the usual step: all are decoding
+            logits = self.model.decode(pieces)
+            for piece in pieces:
+                self.scheduler.advance(piece)
+            self._extend(jobs, logits)
+            return
         ready = {}
-        for piece, x in zip(pieces, states, strict=True):
+        for piece, x in zip(pieces, self.model.read(pieces), strict=True):
             self.scheduler.advance(piece)
             job, is_read = piece.request, piece.stop == len(piece.request.tokens)
             if isinstance(job, Scoring):
@@ -173,9 +182,11 @@ class Engine:
                     job.finish_reason = "length"
             elif isinstance(job, Generation) and is_read:
                 ready[job] = x[-1]  # the only position that needs logits
-        if not ready:
-            return
-        for job, logits in zip(ready, self.model.logits(np.stack(list(ready.values()))), strict=True):
+        if ready:
+            self._extend(list(ready), self.model.logits(np.stack(list(ready.values()))))
+
+    def _extend(self, jobs: list[Generation], all_logits: np.ndarray) -> None:
+        for job, logits in zip(jobs, all_logits, strict=True):
             if np.isfinite(logits).all():
                 job.extend(logits)
                 self.generated_tokens += 1

@@ -104,13 +104,15 @@ class PagedModel:
 
     def read(self, pieces: Sequence[Piece]) -> list[np.ndarray]:
         """Run the layers. Gives the last one's states for each piece, [tokens, width]."""
-        states = {p: self._run([p], 1, CHUNK)[: p.stop - p.start] for p in pieces if _is_long(p)}
+        states = {
+            p: np.asarray(self._run([p], 1, CHUNK))[0, : p.stop - p.start] for p in pieces if _is_long(p)
+        }
         short = [piece for piece in pieces if not _is_long(piece)]
         singles = [Piece(request, n, n + 1) for request, start, stop in short for n in range(start, stop)]
         rows: list[np.ndarray] = []
         for n in range(0, len(singles), ROWS[-1]):
             group = singles[n : n + ROWS[-1]]
-            rows.extend(self._run(group, _bucket(len(group)), 1)[: len(group)])
+            rows.extend(np.asarray(self._run(group, _bucket(len(group)), 1))[: len(group), 0])
         for piece in short:
             size = piece.stop - piece.start
             states[piece], rows = np.stack(rows[:size]), rows[size:]
@@ -118,10 +120,13 @@ class PagedModel:
 
     def logits(self, states: np.ndarray) -> np.ndarray:
         """From at most `CHUNK` states to float32 [states, vocabulary]."""
-        padded = np.zeros((_bucket(len(states)), states.shape[1]), states.dtype)
-        padded[: len(states)] = states
-        with zoo.config(platform=jax.default_backend()):
-            return np.asarray(head(self.config, self.ends, padded))[: len(states)]
+        padded = np.zeros((_bucket(len(states)), 1, states.shape[1]), states.dtype)
+        padded[: len(states), 0] = states
+        return self._head(padded)[: len(states)]
+
+    def decode(self, pieces: Sequence[Piece]) -> np.ndarray:
+        """`read` and then `logits`, for pieces of one token, with no wait for the device in between."""
+        return self._head(self._run(pieces, _bucket(len(pieces)), 1))[: len(pieces)]
 
     def batch(self, pieces: Sequence[Piece], rows: int, queries: int) -> Batch:
         """Lay out one piece in each row."""
@@ -141,7 +146,7 @@ class PagedModel:
         is_8_bit = self.pool_dtype == "int8"
         return zoo.Quantized(values, jnp.zeros((*shape[:3], 1), jnp.float32)) if is_8_bit else values
 
-    def _run(self, pieces: Sequence[Piece], rows: int, queries: int) -> np.ndarray:
+    def _run(self, pieces: Sequence[Piece], rows: int, queries: int) -> Array:
         self.pools = self.pools or [(self.empty_pool(), self.empty_pool()) for _ in self.layers]
         with zoo.config(platform=jax.default_backend()):
             x, batch = _start(self.config, self.dtype, self.ends, self.batch(pieces, rows, queries))
@@ -149,7 +154,11 @@ class PagedModel:
                 x, self.pools[group] = some_layers(
                     self.config, self.layers[group], self.pools[group], x, batch
                 )
-        return np.asarray(x).reshape(rows * queries, -1)
+        return x
+
+    def _head(self, x: Array | np.ndarray) -> np.ndarray:
+        with zoo.config(platform=jax.default_backend()):
+            return np.asarray(head(self.config, self.ends, x))[:, 0]
 
 
 def pool_dtype(model_dtype: str, quantize_cache: str | None) -> str:
