@@ -114,6 +114,15 @@ def test_a_products_sums_stay_in_registers(key, instruction, count, monkeypatch)
     assert not re.search(r"mm\d+, -?\d*\(%rsp\)|\tst[rp]\tq", loop)
 
 
+@pytest.mark.parametrize("columns", [21, 23, 29, 31])
+def test_sums_of_an_odd_width_stay_in_registers(columns, monkeypatch):
+    monkeypatch.setattr(native, "host", lambda: MACHINES["avx2"])
+    text = zoo.source(zoo.matmul, jnp.ones((60, 200)), jnp.ones((200, columns)), language="assembly")
+    loops = [re.split(r"\tj\w+\t", x)[0] for x in re.split(r"^\.?LBB.*:$", text, flags=re.MULTILINE)]
+    products = [loop for loop in loops if "vfmadd" in loop]
+    assert products and not any("(%rsp)" in loop for loop in products)
+
+
 def test_a_wrong_setting_is_named(monkeypatch):
     monkeypatch.setenv("ZOO_INSTRUCTIONS", "mmx")
     monkeypatch.setenv("ZOO_NUM_THREADS", "many")

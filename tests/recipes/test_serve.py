@@ -302,7 +302,7 @@ def test_a_site_to_allow_is_written_as_browsers_do():
 def test_the_server_outlives_a_failed_step(server, monkeypatch):
     server.run_freely()
     with monkeypatch.context() as patch:
-        patch.setattr(server.engine.model, "read", lambda pieces: 1 / len(pieces[1:]) if pieces else [])
+        patch.setattr(server.engine.model, "_run", lambda *_: 1 / 0)
         with pytest.raises(openai.InternalServerError, match="division by zero"):
             server.client.completions.create(model="tiny", prompt="a")
         with pytest.raises(openai.APIError, match="division by zero"):

@@ -18,9 +18,9 @@ from zoo.backends.cpu.expressions import (
     Variable,
     call,
     constant,
+    resized,
+    room_for,
     row_major,
-    shuffle,
-    spread,
 )
 from zoo.backends.cpu.loops import Assign, Builder, Comment
 from zoo.backends.cpu.reductions import across_lanes
@@ -118,14 +118,14 @@ def _block(
     code: Builder, a: Tile, steps: Iterator[tuple[Index, Expression]], addend: Tile, out: Stored
 ) -> None:
     """One block of sums, in registers. Each step gives a k and that row of `b`, to meet a column of `a`."""
-    columns = ZERO.vector(out.shape[1])
-    sums = [code.variable("sum", constant(0, out.dtype), out.shape[1]) for _ in range(a.shape[0])]
+    width, room = out.shape[1], room_for(out.shape[1])
+    sums = [code.variable("sum", constant(0, out.dtype), room) for _ in range(a.shape[0])]
     for k, row in steps:
-        row = code.let("row", row)
+        row = code.let("row", resized(row, width, room))
         for r, total in enumerate(sums):
             _add_product(code, total, a.at((Index(r), k)), row)
     for r, total in enumerate(sums):
-        _put(code, out, (Index(r), columns), addend, total)
+        _put(code, out, (Index(r), ZERO.vector(width)), addend, resized(total, room, width))
 
 
 def _put(code: Builder, out: Stored, index: Where, addend: Tile, total: Expression) -> None:
@@ -245,10 +245,6 @@ def _along_k(code: Builder, a: Tile, b: Tile, addend: Tile, out: Stored) -> None
     a = a if isinstance(a, Stored) and a.fast_axis == 1 else computed(code, a, "left")
     zero, registers = constant(0, out.dtype), code.machine.block[0] * code.machine.block[1]
 
-    def padded(x: Expression, count: int) -> Expression:
-        picks = [min(lane, count) for lane in range(lanes)]
-        return x if count == lanes else shuffle(spread(x, count), spread(zero, count), picks)
-
     def block(rows: list[Index], columns: list[Index]) -> None:
         sums = {(i, j): code.variable("sum", zero, lanes) for i in rows for j in columns}
         for k0, span in code.strips(k, 4 * lanes):
@@ -256,9 +252,9 @@ def _along_k(code: Builder, a: Tile, b: Tile, addend: Tile, out: Stored) -> None
                 code.prefetch_further(b.at((k0.vector(span), j)), _AHEAD)
             for start in range(0, span, lanes):
                 along = (k0 + start).vector(count := min(span - start, lanes))
-                right = {j: code.let("column", padded(b.at((along, j)), count)) for j in columns}
+                right = {j: code.let("column", resized(b.at((along, j)), count, lanes)) for j in columns}
                 for i in rows:
-                    row = code.let("row", padded(a.at((i, along)), count))
+                    row = code.let("row", resized(a.at((i, along)), count, lanes))
                     for j in columns:
                         _add_product(code, sums[i, j], row, right[j])
         for index, total in sums.items():

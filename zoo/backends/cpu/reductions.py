@@ -5,7 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from zoo.backends.cpu.expressions import Expression, Index, call, constant, lanes_of, shuffle, spread
+from zoo.backends.cpu.expressions import (
+    Expression,
+    Index,
+    call,
+    constant,
+    lanes_of,
+    resized,
+    room_for,
+    shuffle,
+    spread,
+)
 from zoo.backends.cpu.loops import Assign, Builder
 from zoo.backends.cpu.tiles import Stored, Tile, Where, transpose
 
@@ -48,7 +58,7 @@ def reduce(code: Builder, how: str, tile: Tile, axes: Sequence[int]) -> Stored:
         return call(how, *parts) if len(parts) == 2 else parts[0] if parts else spread(nothing, width)
 
     if along in axes:
-        width = min(lanes, 1 << (tile.shape[-1] - 1).bit_length())
+        width = min(lanes, room_for(tile.shape[-1]))
         for index in code.loops(result.shape):
             result.put(code, index, across_lanes(how, total(index, width)))
     else:
@@ -62,13 +72,13 @@ def _fold(
 ) -> Expression:
     if count == 1:
         return term(Index(0))
-    total, part = code.variable("total", nothing, lanes), 1
+    total, part = code.variable("total", nothing, room := room_for(lanes)), 1
     while how == "add" and nothing.dtype.kind == "f" and count > part * _LONGEST_SUM:
         part *= _LONGEST_SUM
     for start, size in code.strips(count, part):
         value = _fold(code, how, nothing, lanes, size, lambda i, start=start: term(start + i))  # type: ignore[misc]
-        code.emit(Assign(total, call(how, total, value)))
-    return total
+        code.emit(Assign(total, call(how, total, resized(value, lanes, room))))
+    return resized(total, room, lanes)
 
 
 def across_lanes(how: str, x: Expression) -> Expression:
@@ -85,9 +95,10 @@ def cumulate(code: Builder, how: str, tile: Tile, axis: int, reverse: bool) -> S
     others = [1 if n == axis else length for n, length in enumerate(tile.shape)]
     along = None if tile.vector_axis == axis else tile.vector_axis
     for first in code.vectors(others, along, 2 * code.machine.lanes):
-        total = code.variable("total", identity(how, tile.dtype), lanes_of(first))
+        lanes = lanes_of(first)
+        total = code.variable("total", identity(how, tile.dtype), room := room_for(lanes))
         for i in code.loop(0, size):
             index = (*first[:axis], Index(size - 1) - i if reverse else i, *first[axis + 1 :])
-            code.emit(Assign(total, call(how, total, tile.at(index))))
-            result.put(code, index, total)
+            code.emit(Assign(total, call(how, total, resized(tile.at(index), lanes, room))))
+            result.put(code, index, resized(total, room, lanes))
     return result
