@@ -4,6 +4,7 @@
 |---|---|
 | `flatten.py` | a few kinds of operation on whole tiles |
 | `independence.py` | the axes of the grid that can run side by side |
+| `cpu/forwarding.py` | the operations, less any accumulator that sees only one step |
 | `cpu/launch.py`, `cpu/body.py` | loops over vectors, which `cpu/listing.py` prints |
 | `cpu/llvm.py` | LLVM's assembly language |
 | `cpu/jit.py` | machine code, which XLA calls |

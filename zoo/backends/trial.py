@@ -20,7 +20,7 @@ from jax.experimental import pallas as pl
 from zoo.backends import native
 from zoo.backends.cache import cached
 from zoo.backends.cpu import jit
-from zoo.backends.cpu.machine import architecture, host
+from zoo.backends.cpu.machine import architecture
 from zoo.backends.kernel import Kernel, equations
 
 _TESTED = {("linux", "x86_64")}
@@ -33,7 +33,7 @@ def trouble() -> str:
     platform = (sys.platform, architecture())
     if platform in _TESTED:
         return ""
-    versions = [jax.__version__, llvmlite.__version__, jit.runtime(host())]
+    versions = [jax.__version__, llvmlite.__version__, jit.runtime(architecture())]
     name = "trial_" + hashlib.sha256(repr((platform, sys.executable, versions)).encode()).hexdigest()[:32]
     try:
         return cached(name, _in_a_child).decode()

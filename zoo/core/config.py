@@ -66,16 +66,13 @@ def config(
         (20, 20)
     """
     changes: dict[str, Any] = {}
-    if target is not None:
-        if target not in TARGETS:
-            raise ValueError(f"target must be one of {', '.join(TARGETS)}, but got {target!r}.")
-        changes["target"] = target
+    for name, value, allowed in [("target", target, TARGETS), ("platform", platform, PLATFORMS)]:
+        if value is not None:
+            if value not in allowed:
+                raise ValueError(f"{name} must be one of {', '.join(allowed)}, but got {value!r}.")
+            changes[name] = value
     if max_tile is not None:
         if isinstance(max_tile, bool) or not isinstance(max_tile, numbers.Integral) or int(max_tile) < 1:
             raise ValueError(f"max_tile must be a whole number of at least 1, but got {max_tile!r}.")
         changes["max_tile"] = int(max_tile)
-    if platform is not None:
-        if platform not in PLATFORMS:
-            raise ValueError(f"platform must be one of {', '.join(PLATFORMS)}, but got {platform!r}.")
-        changes["platform"] = platform
     return override(**changes)

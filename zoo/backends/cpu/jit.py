@@ -68,10 +68,10 @@ def object_code(text: str, machine: Machine, effort: int = 2) -> bytes:
         return _target(machine, effort).emit_object(_tidied(text, machine))
 
 
-def runtime(machine: Machine, platform: str = sys.platform) -> str:
+def runtime(processor: str, platform: str = sys.platform) -> str:
     return string.Template(resources.files(__package__).joinpath("runtime.ll").read_text("utf-8")).substitute(
         YIELD="SwitchToThread" if platform == "win32" else "sched_yield",
-        PAUSE="llvm.x86.sse2.pause()" if machine.architecture == "x86_64" else "llvm.aarch64.isb(i32 15)",
+        PAUSE="llvm.x86.sse2.pause()" if processor == "x86_64" else "llvm.aarch64.isb(i32 15)",
         ON_LINUX="" if platform == "linux" else ";",
     )
 
@@ -91,7 +91,7 @@ def _add(engine: Any, name: str, text: str, machine: Machine, effort: int = 2) -
 @functools.cache
 def _engine() -> Any:
     """What holds all machine code, for as long as the process lasts."""
-    machine, text = host(), runtime(host())
+    machine, text = host(), runtime(architecture())
     engine = _llvm().create_mcjit_compiler(_llvm().parse_assembly(""), _new_target(machine))
     _add(engine, _name(text, machine), text, machine, effort=0)  # quick to compile, and never hot
     return engine

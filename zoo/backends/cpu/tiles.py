@@ -219,9 +219,9 @@ def reshape(code: Builder, tile: Tile, shape: Sequence[int], name: str) -> Tile:
         return tile.mapped(shape, mapping)
     if tile.cost and tuple(shape[1:]) == tile.shape[-1:] and tile.vector_axis == len(tile.shape) - 1:
         return Joined(tile)
-    return _view(code, tile, shape, name) or cast(
-        Stored, _view(code, computed(code, tile, name), shape, name)
-    )
+    if view := _view(code, tile, shape, name):
+        return view
+    return cast(Stored, _view(code, computed(code, tile, name), shape, name))
 
 
 def _view(code: Builder, tile: Tile, shape: Sequence[int], name: str) -> Stored | None:

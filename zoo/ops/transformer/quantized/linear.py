@@ -90,7 +90,7 @@ def _multiply(
     n, k = (w.ins, w.outs) if backward else (w.outs, w.ins)
     if weight.bits == 8 and not backward:
         scales = scales or (weight.scales.T,)
-    has_one_group = weight.bits == 4 and not backward and k.tile == 2 * weight.values.shape[1] <= k.size
+    has_one_group = weight.bits == 4 and not backward and k.size > 0 and k.tile == 2 * weight.values.shape[1]
 
     def product(x: Array, tile: Array) -> Array:
         factors = (factor.astype(target.factor_type(x.dtype)) for factor in (x, tile))
