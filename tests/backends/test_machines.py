@@ -24,7 +24,9 @@ HARNESS = __file__.replace("test_machines.py", "harness.c")
 def under_qemu(folder):
     """What `native.run` does, with a program for Arm in place of the call from XLA."""
     neon, gcc = MACHINES["neon"], ["aarch64-linux-gnu-gcc", f"-I{jax.ffi.include_dir()}"]
-    (folder / "runtime.o").write_bytes(jit.object_code(jit.runtime(neon.architecture, "linux"), neon, effort=0))
+    (folder / "runtime.o").write_bytes(
+        jit.object_code(jit.runtime(neon.architecture, "linux"), neon, effort=0)
+    )
     subprocess.run([*gcc, "-c", HARNESS], cwd=folder, check=True)
 
     def run(kernel, *args):
