@@ -14,6 +14,7 @@ import numpy as np
 import torch
 import transformers
 
+import zoo
 from benchmarks import llama
 from benchmarks.measure import PYTORCH, Race, Row
 from recipes.infer.classify import Classifier
@@ -77,8 +78,8 @@ def _beside_llama_cpp(kind: str, their_kind: str, length: int = 4, new: int = NE
     return Race(_generate(kind, length=length, new=new), peers, same_values=kind == "float32")
 
 
-def _bfloat16() -> Race:
-    return Race(_generate("bfloat16"), {"float32": _generate("float32")}, same_values=False)
+def _beside_float32(kind: str) -> Race:
+    return Race(_generate(kind), {"float32": _generate("float32")}, same_values=False)
 
 
 def _eight_requests() -> Race:
@@ -120,7 +121,8 @@ def _training_step() -> Race:
 
     def ours() -> Any:
         nonlocal state
-        state, metrics = jax.block_until_ready(update(state, {}, batch, np.int32(1)))
+        with zoo.config(platform=jax.default_backend()):
+            state, metrics = jax.block_until_ready(update(state, {}, batch, np.int32(1)))
         return metrics["loss"], metrics["gradient_norm"]
 
     adamw = torch.optim.AdamW(theirs.parameters())
@@ -169,7 +171,9 @@ ROWS = [
     Row("models", "decode, float32", lambda: _beside_llama_cpp("float32", "F32"), target=1 / 0.95),
     Row("models", "decode, int8", lambda: _beside_llama_cpp("int8", "Q8_0"), target=1 / 0.95),
     Row("models", "decode, int4", lambda: _beside_llama_cpp("int4", "Q4_0"), target=1 / 0.95),
-    Row("models", "decode, bfloat16", _bfloat16, target=1 / 1.5),
+    Row("models", "decode, bfloat16", lambda: _beside_float32("bfloat16"), target=1 / 1.5),
+    Row("models", "int8 decode", lambda: _beside_float32("int8"), target=1 / 1.3),
+    Row("models", "int4 decode", lambda: _beside_float32("int4"), target=1),
     Row("models", "eight requests at once, int8", _eight_requests, target=1 / 3),
     Row("models", "prompt of 512 tokens, int8", lambda: _beside_llama_cpp("int8", "Q8_0", 512, 1), 1 / 1.1),
     Row("models", "SmolLM2 prefill of 1,024 tokens", lambda: _beside_transformers(1024, 1), target=1.25),

@@ -74,7 +74,7 @@ class Scope:
     def _write(self, tile: Tile, destination: Stored) -> None:
         if isinstance(tile, Deferred):
             tile.store(self.code, destination)
-        elif not (isinstance(tile, Stored) and tile.place == destination.place):
+        else:
             tiles.copy(self.code, tile, destination)
 
     def _before_changing(self, memories: Iterable[Buffer], ending: Sequence[Value] = ()) -> None:

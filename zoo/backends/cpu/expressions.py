@@ -195,15 +195,14 @@ def spread(x: Expression, lanes: int) -> Expression:
     return x if x.lanes == lanes else shuffle(x, x, [0] * lanes)
 
 
-def resized(x: Expression, count: int, lanes: int) -> Expression:
-    """A vector of `count` lanes, cut short or filled up with zeros."""
+def resized(x: Expression, count: int, lanes: int, fill: Expression | None = None) -> Expression:
+    """A vector of `count` lanes, cut short or filled up, by default with zeros.
+
+    Loops keep their totals in a power of two of lanes: LLVM may carry any other width one lane at a time.
+    """
     picks = [min(lane, count) for lane in range(lanes)]
-    return x if count == lanes else shuffle(spread(x, count), spread(constant(0, x.dtype), count), picks)
-
-
-def room_for(lanes: int) -> int:
-    """A power of two. LLVM may carry a vector of any other width round a loop one lane at a time."""
-    return 1 << (lanes - 1).bit_length()
+    filler = spread(constant(0, x.dtype) if fill is None else fill, count)
+    return x if count == lanes else shuffle(spread(x, count), filler, picks)
 
 
 def shuffle(a: Expression, b: Expression, picks: Sequence[int]) -> Expression:

@@ -10,6 +10,8 @@ With few rows, each element of `b` is used too seldom to be worth packing, and i
 import math
 from collections.abc import Iterator
 
+from jax.experimental import pallas as pl
+
 from zoo.backends.cpu.expressions import (
     ZERO,
     Constant,
@@ -19,7 +21,6 @@ from zoo.backends.cpu.expressions import (
     call,
     constant,
     resized,
-    room_for,
     row_major,
 )
 from zoo.backends.cpu.loops import Assign, Builder, Comment
@@ -95,8 +96,7 @@ def _add_product(code: Builder, total: Variable, x: Expression, y: Expression) -
 
 def _starting_from(code: Builder, addend: Tile, out: Stored) -> Stored:
     """The output, holding the addend, so that several parts of a product can be added to it."""
-    if not (isinstance(addend, Stored) and addend.place == out.place):
-        copy(code, addend, out)
+    copy(code, addend, out)
     return out
 
 
@@ -118,7 +118,7 @@ def _block(
     code: Builder, a: Tile, steps: Iterator[tuple[Index, Expression]], addend: Tile, out: Stored
 ) -> None:
     """One block of sums, in registers. Each step gives a k and that row of `b`, to meet a column of `a`."""
-    width, room = out.shape[1], room_for(out.shape[1])
+    width, room = out.shape[1], pl.next_power_of_2(out.shape[1])
     sums = [code.variable("sum", constant(0, out.dtype), room) for _ in range(a.shape[0])]
     for k, row in steps:
         row = code.let("row", resized(row, width, room))

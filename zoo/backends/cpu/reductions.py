@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from jax.experimental import pallas as pl
 
 from zoo.backends.cpu.expressions import (
     Expression,
@@ -12,7 +13,6 @@ from zoo.backends.cpu.expressions import (
     constant,
     lanes_of,
     resized,
-    room_for,
     shuffle,
     spread,
 )
@@ -53,12 +53,11 @@ def reduce(code: Builder, how: str, tile: Tile, axes: Sequence[int]) -> Stored:
         count, rest = divmod(size, width)
         parts = [_fold(code, how, nothing, width, count, lambda i: vector(i * width, width))] if count else []
         if rest:
-            picks = [min(lane, rest) for lane in range(width)]
-            parts.append(shuffle(vector(Index(size - rest), rest), spread(nothing, rest), picks))
+            parts.append(resized(vector(Index(size - rest), rest), rest, width, nothing))
         return call(how, *parts) if len(parts) == 2 else parts[0] if parts else spread(nothing, width)
 
     if along in axes:
-        width = min(lanes, room_for(tile.shape[-1]))
+        width = min(lanes, pl.next_power_of_2(tile.shape[-1]))
         for index in code.loops(result.shape):
             result.put(code, index, across_lanes(how, total(index, width)))
     else:
@@ -72,7 +71,7 @@ def _fold(
 ) -> Expression:
     if count == 1:
         return term(Index(0))
-    total, part = code.variable("total", nothing, room := room_for(lanes)), 1
+    total, part = code.variable("total", nothing, room := pl.next_power_of_2(lanes)), 1
     while how == "add" and nothing.dtype.kind == "f" and count > part * _LONGEST_SUM:
         part *= _LONGEST_SUM
     for start, size in code.strips(count, part):
@@ -96,7 +95,7 @@ def cumulate(code: Builder, how: str, tile: Tile, axis: int, reverse: bool) -> S
     along = None if tile.vector_axis == axis else tile.vector_axis
     for first in code.vectors(others, along, 2 * code.machine.lanes):
         lanes = lanes_of(first)
-        total = code.variable("total", identity(how, tile.dtype), room := room_for(lanes))
+        total = code.variable("total", identity(how, tile.dtype), room := pl.next_power_of_2(lanes))
         for i in code.loop(0, size):
             index = (*first[:axis], Index(size - 1) - i if reverse else i, *first[axis + 1 :])
             code.emit(Assign(total, call(how, total, resized(tile.at(index), lanes, room))))

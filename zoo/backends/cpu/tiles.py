@@ -271,7 +271,9 @@ def computed(code: Builder, tile: Tile, name: str) -> Stored:
 
 
 def copy(code: Builder, tile: Tile, destination: Stored) -> None:
-    """Write the loops that compute a tile and store it."""
+    """Write the loops that compute a tile and store it, unless it is there already."""
+    if isinstance(tile, Stored) and tile.place == destination.place:
+        return
     across = destination.fast_axis if destination.fast_axis is not None else tile.vector_axis
     down, square = tile.fast_axis, min(code.machine.lanes, 8)
     if across is None or down is None or down == across or min(tile.shape[across], tile.shape[down]) < square:
