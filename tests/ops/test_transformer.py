@@ -133,6 +133,8 @@ THREE_HEADS = np.ones((1, 3, 4, 8), np.float32)
         (lambda: attention(X, X[..., :4], X), ValueError, "one width"),
         (lambda: attention(X, X, X.astype(np.float16)), TypeError, "same type"),
         (lambda: attention(X, X, X, np.ones((3, 4), bool)), ValueError, "attn_mask must broadcast"),
+        (lambda: attention(X, X, X, dropout_mask=np.ones(1, bool)), ValueError, "needs a dropout_p"),
+        (lambda: attention(X, X, X, None, 0.5, dropout_mask=np.ones(1)), TypeError, "must hold booleans"),
         (lambda: attention(X, X, X, np.ones((4, 4), int)), TypeError, "attn_mask"),
         (lambda: attention(X, X, X, dropout_p=0.1), ValueError, "dropout_key"),
         (lambda: attention(X, X, X, dropout_p=1.5), ValueError, "from 0 to 1"),

@@ -18,7 +18,7 @@ def rope(x, cos, sin, interleaved=False):
 
 def scaled_dot_product_attention(query, key, value, **options):
     """Offsets, lengths, windows and segments become one explicit mask."""
-    if options.keys() & {"softcap", "dropout_key", "return_lse"}:
+    if options.keys() & {"softcap", "dropout_p", "return_lse"}:
         pytest.skip("PyTorch has no such option")
     extra = {
         name: options.pop(name)

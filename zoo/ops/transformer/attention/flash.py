@@ -8,6 +8,7 @@ Several query heads may share a key head. They are a *group*, and have an axis o
 the optional masks, and `Scalars` each batch row's offset and length. scores.py applies both to a tile.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -101,7 +102,8 @@ def flash_forward(
             k, v = (scores.load_keys(ref, scalar_refs, at) for ref in (k_ref, v_ref))  # padding becomes 0
             q = scores.load_queries(q_ref, at)
             s, _slope = scores.tile(q, k, scalar_refs, mask_refs, at)  # scale × q kᵀ, and -inf where hidden
-            add_to_softmax(peak_ref, total_ref, mix_ref, s, v, lambda p: scores.drop(p, scalar_refs, at))
+            drop = functools.partial(scores.drop, scalars=scalar_refs, masks=mask_refs, at=at)
+            add_to_softmax(peak_ref, total_ref, mix_ref, s, v, drop)
 
         @pl.when(at.j == keys.count - 1)
         def _() -> None:

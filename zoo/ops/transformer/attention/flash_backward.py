@@ -62,10 +62,11 @@ def _recompute(scores: Scores, scalars: Scalars, refs: Inputs, at: Position) -> 
     )
     s, slope = scores.tile(q, k, scalars, refs.masks, at)
     p = jnp.exp(s - finite(peak)) * reciprocal(total)
-    dp = scores.drop(dot(d_out, v, transpose_b=True), scalars, at)
+    dp = scores.drop(dot(d_out, v, transpose_b=True), scalars, refs.masks, at)
     delta = (widen(d_out) * out).sum(axis=1, keepdims=True)
     ds = p * (dp - delta + d_lse)  # the derivative of log-sum-exp with respect to a score is P too
-    return _Tiles(q, k, d_out, scores.drop(p, scalars, at).astype(q.dtype), (ds * slope).astype(q.dtype), ds)
+    dropped = scores.drop(p, scalars, refs.masks, at)
+    return _Tiles(q, k, d_out, dropped.astype(q.dtype), (ds * slope).astype(q.dtype), ds)
 
 
 def _specs(scores: Scores, inputs: Inputs, position: Callable[..., Position]) -> Inputs:

@@ -45,6 +45,7 @@ def attention_reference(
     softcap: float | None = None,
     segment_ids: Segments | None = None,
     dropout_key: Array | None = None,
+    dropout_mask: Array | None = None,
     return_lse: bool = False,
 ) -> Any:
     if enable_gqa:
@@ -81,8 +82,9 @@ def attention_reference(
     p = jnp.where(sees_any, jax.nn.softmax(scores, axis=-1), 0)
     if dropout_p:
         head = jnp.arange(math.prod(p.shape[:-2]), dtype=jnp.int32).reshape(*p.shape[:-2], 1, 1)
-        keep = kept(dropout_p, tuple(seed_from("dropout_key", dropout_key)), head, queries, keys)
-        p = jnp.where(keep, p / (1 - dropout_p if dropout_p < 1 else 1), 0)
+        if dropout_mask is None:
+            dropout_mask = kept(dropout_p, tuple(seed_from("dropout_key", dropout_key)), head, queries, keys)
+        p = jnp.where(dropout_mask, p / (1 - dropout_p if dropout_p < 1 else 1), 0)
     lse = jnp.where(sees_any[..., 0], jax.nn.logsumexp(scores, axis=-1), -jnp.inf)
     return (p @ value, lse) if return_lse else p @ value
 
@@ -133,6 +135,7 @@ def scaled_dot_product_attention(
     softcap: float | None = None,
     segment_ids: Segments | None = None,
     dropout_key: Array | None = None,
+    dropout_mask: Array | None = None,
     return_lse: bool = False,
 ) -> Any:
     r"""Flash attention, in memory that grows with the length and not with its square.
@@ -149,7 +152,7 @@ def scaled_dot_product_attention(
         value: [..., key heads, keys, value width].
         attn_mask: Broadcasts to [..., heads, queries, keys]. Booleans say where a query may look.
             Floats are added to the scores, and get a gradient.
-        dropout_p: The probability of dropping each attention weight. It needs `dropout_key`.
+        dropout_p: The probability of dropping each attention weight. It needs one of the two below.
         is_causal: A query sees only the keys up to its own position.
         scale: Multiplies the scores. By default 1 / √width.
         enable_gqa: Let consecutive query heads share a key head.
@@ -161,7 +164,9 @@ def scaled_dot_product_attention(
         softcap: Replace each scaled score s by softcap · tanh(s / softcap), before `attn_mask` is added.
         segment_ids: Integers [..., length], or a pair of them for queries and keys. A query sees only
             the keys of its own segment.
-        dropout_key: A `jax.random` key.
+        dropout_key: A `jax.random` key, from which the kernel draws the weights to drop.
+        dropout_mask: In place of a key, your own draw: booleans that broadcast like `attn_mask`, and are
+            True for a weight that is kept.
         return_lse: Also return the log-sum-exp of each query's scores: float32 [..., heads, queries].
 
     Returns:
@@ -181,7 +186,9 @@ def scaled_dot_product_attention(
     options = _options(query, dropout_p, is_causal, scale, window, softcap)
     # As arrays these are traced, so that one compilation serves every value.
     offsets, lengths = (x if x is None or is_array(x) else _as_array(x) for x in (q_offset, kv_lengths))
-    arrays: Any = (query, key, value, attn_mask, segment_ids, offsets, lengths, dropout_key)
+    if dropout_mask is not None and (dropout_key is not None or not dropout_p):
+        raise ValueError("dropout_mask needs a dropout_p above 0 to scale by, and no dropout_key beside it.")
+    arrays: Any = (query, key, value, attn_mask, segment_ids, offsets, lengths, dropout_key, dropout_mask)
     grouped = arguments.flag("enable_gqa", enable_gqa)
     return _attention(options, *arrays, grouped=grouped, return_lse=arguments.flag("return_lse", return_lse))
 
@@ -250,6 +257,7 @@ def _attention(
     offsets: Array,
     lengths: Array | None,
     dropout_key: Array | None,
+    dropout_mask: Array | None,
     *,
     grouped: bool,
     return_lse: bool,
@@ -275,15 +283,21 @@ def _attention(
         arguments.broadcasts_to(name, x.shape, (*batch, *sizes))
         return flat(x.astype(jnp.int32), *sizes)
 
+    def like_scores(name: str, x: Array) -> Array:
+        arguments.broadcasts_to(name, x.shape, (*batch, heads, queries, keys))
+        *lead, own_heads, height, width = (1, 1, 1, *x.shape)
+        x = x if math.prod(lead) == 1 else flat(x, own_heads, height, width)
+        head_shape = (1, 1) if own_heads == 1 else (key_heads, group)
+        x = x.reshape(1 if math.prod(lead) == 1 else rows, *head_shape, height, width)
+        return x.astype(jnp.int8) if x.dtype == jnp.bool_ else x  # a TPU cannot load booleans
+
     if mask is not None:
         if not (is_array(mask) and mask.dtype == jnp.bool_):
             arguments.floats(attn_mask=mask)
-        arguments.broadcasts_to("attn_mask", mask.shape, (*batch, heads, queries, keys))
-        *lead, mask_heads, height, width = (1, 1, 1, *mask.shape)
-        mask = mask if math.prod(lead) == 1 else flat(mask, mask_heads, height, width)
-        head_shape = (1, 1) if mask_heads == 1 else (key_heads, group)
-        mask = mask.reshape(1 if math.prod(lead) == 1 else rows, *head_shape, height, width)
-        mask = mask.astype(jnp.int8) if mask.dtype == jnp.bool_ else mask  # a TPU cannot load booleans
+        mask = like_scores("attn_mask", mask)
+    if dropout_mask is not None:
+        arguments.booleans("dropout_mask", dropout_mask)
+        dropout_mask = like_scores("dropout_mask", dropout_mask)
 
     q_segments = k_segments = None
     if segments is not None:
@@ -296,7 +310,7 @@ def _attention(
     scalars = Scalars(
         integers("q_offset", offsets),
         None if lengths is None else integers("kv_lengths", lengths),
-        seed_from("dropout_key", dropout_key) if options.dropout else None,
+        seed_from("dropout_key", dropout_key) if options.dropout and dropout_mask is None else None,
     )
     shape, value_width = (*batch, heads, queries)[1 - rank :], v.shape[-1]
     if 0 in shape:
@@ -305,6 +319,7 @@ def _attention(
         q = flat(q, heads, *q.shape[-2:]).reshape(rows, key_heads, group, *q.shape[-2:])
         k, v = (flat(x, key_heads, *x.shape[-2:]) for x in (k, v))
         v = v if value_width else jnp.pad(v, [(0, 0)] * 3 + [(0, 1)])  # a tile cannot be empty
-        out, lse = flash_attention(options, q, k, v, Masks(mask, q_segments, k_segments), scalars)
+        masks = Masks(mask, q_segments, k_segments, dropout_mask)
+        out, lse = flash_attention(options, q, k, v, masks, scalars)
     out = out[..., :value_width].reshape(*shape, value_width)
     return (out, lse.reshape(shape)) if return_lse else out

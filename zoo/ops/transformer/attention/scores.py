@@ -39,6 +39,7 @@ class Masks(NamedTuple):
     mask: Any = None  # added to the scores, or if it holds integers, 0 where a query may not look
     q_segments: Any = None  # [batch, 1, 1, queries, 1]
     k_segments: Any = None  # [batch, 1, 1, 1, keys]
+    kept: Any = None  # 0 where dropout drops a weight, if the caller has drawn that
 
 
 class Position(NamedTuple):
@@ -125,13 +126,16 @@ class Scores:
             scores = jnp.where(visible, scores, -jnp.inf)
         return scores, slope
 
-    def drop(self, x: Array, scalars: Scalars, at: Position) -> Array:
+    def drop(self, x: Array, scalars: Scalars, masks: Masks, at: Position) -> Array:
         """Apply dropout to a tile of probabilities or of their gradients."""
         p = self.options.dropout
         if not p:
             return x
-        head = (at.b * self.heads[0] + at.h) * self.heads[1] + at.g
-        keep = kept(p, (scalars.seed[0], scalars.seed[1]), head, *self._numbers(at))
+        if masks.kept is None:
+            head = (at.b * self.heads[0] + at.h) * self.heads[1] + at.g
+            keep = kept(p, (scalars.seed[0], scalars.seed[1]), head, *self._numbers(at))
+        else:
+            keep = jnp.broadcast_to(load(masks.kept), x.shape) != 0
         return jnp.where(keep, x * (1 / (1 - p) if p < 1 else 0.0), 0)
 
     def _length(self, scalars: Scalars, b: Any) -> Any:

@@ -77,6 +77,8 @@ ATTENTION = Cases(
         ),
         _case("segments of a cache", 5, 19, segment_ids=(integers(2, 5, high=2), integers(2, 19, high=2))),
         _case("dropout", 11, 19, dropout_p=0.3, dropout_key=_KEY),
+        _case("dropout by a mask", 11, 19, heads=(4, 2), dropout_p=0.3, dropout_mask=booleans(2, 4, 11, 19)),
+        _case("one dropout mask for all heads", 11, 19, dropout_p=0.3, dropout_mask=booleans(11, 19)),
         _case("log-sum-exp", 11, 19, is_causal=True, return_lse=True),
         _everything("everything at once", 19, 8),
         _case("bfloat16", 11, 19, heads=(4, 2), is_causal=True, q_offset=8).using(dtype="bfloat16"),
