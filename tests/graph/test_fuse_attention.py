@@ -14,6 +14,7 @@ TRIANGLE = np.tri(T, dtype=bool)
 LOWEST = float(jnp.finfo(jnp.float32).min)
 # The first two keys of one batch row are padding, so under a causal mask two queries see nothing.
 PADDING = (np.arange(T) >= np.array([0, 2])[:, None])[:, None, None, :]
+KEPT = np.random.default_rng(0).random((2, 1, T, T)) < 0.75
 
 
 def attention(edit=lambda s: s, normalize=softmax):
@@ -167,6 +168,9 @@ def also_returning(pick):
         (attention(normalize=lambda s: jnp.exp(s) / (1 + jnp.exp(s).sum(-1, keepdims=True))), "plain sum"),
         (attention(normalize=lambda s: jnp.exp(s) / jnp.exp(s).sum(-1, keepdims=True)), "overflow"),
         (attention(normalize=lambda s: causal(softmax(s), 0)), "after the softmax"),
+        (attention(normalize=lambda s: softmax(s) * 2), "no dropout"),
+        (attention(normalize=lambda s: jnp.where(KEPT, 0, softmax(s) * 2)), "no dropout"),
+        (attention(normalize=lambda s: jnp.where(KEPT, softmax(s) / s[0, 0, 0, 0], 0)), "no dropout"),
         (attention(normalize=lambda s: softmax(s, where=TRIANGLE)), "where"),
         (attention(normalize=lambda s: lax.stop_gradient(softmax(s))), "stop_gradient"),
         (attention(normalize=lambda s: softmax(s).astype("bfloat16").astype("float32")), "bfloat16"),
@@ -191,6 +195,21 @@ def also_returning(pick):
 def test_look_alikes_are_left(fn, reason, agree, normal):
     report = agree(fn, *normal(*QKV), gradients="gradient" in reason)
     assert not report.fused and reason in report.left[0].detail
+
+
+@pytest.mark.parametrize("drop", [lambda p: jnp.where(KEPT, p / 0.75, 0), lambda p: KEPT[0, 0, 0] * p * 1.5])
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda s: s,
+        lambda s: jnp.where(PADDING, causal(s, -1e9), -1e9),
+        lambda s: jnp.where(PADDING, causal(s + np.arange(T), LOWEST), LOWEST),
+        lambda s: jnp.where(np.tri(T, k=-2, dtype=bool), s, -1e9),
+    ],
+    ids=["no mask", "empty rows", "empty rows and a bias", "a band with empty rows"],
+)
+def test_dropout_keeps_its_mask(edit, drop, agree, normal):
+    assert features(agree(attention(edit, lambda s: drop(softmax(s))), *normal(*QKV)))[-1] == "dropout"
 
 
 def test_float64_is_left(agree, normal):

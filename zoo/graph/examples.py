@@ -85,13 +85,14 @@ def _traced_under(_precision: Any, _x64: bool, example: Callable[..., Any], *ava
 
 @functools.lru_cache(256)
 def _sketch(example: Callable[..., Any]) -> Graph:
-    """The example's graph for stand-ins with as few axes as it takes."""
+    """The example's graph for stand-ins with as few axes as it takes, or for its own `stand_ins`."""
     parameters = inspect.signature(example).parameters.values()
     count = sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
     rule = f"The pattern {_name(example)} must be a function that computes one array from all its arguments"
     for rank in (2, 3, 4):
+        stand_ins = [jax.ShapeDtypeStruct((2,) * rank, jnp.float32)] * count
         try:
-            graph = _traced(example, *[jax.ShapeDtypeStruct((2,) * rank, jnp.float32)] * count)
+            graph = _traced(example, *getattr(example, "stand_ins", stand_ins))
             break
         except (TypeError, ValueError, IndexError) as error:
             if rank == 4:

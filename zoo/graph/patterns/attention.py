@@ -1,9 +1,9 @@
 """Attention, read backwards from its second product.
 
-    result = probabilities @ value ← softmax ← scales, masks and biases ← query @ keyᵀ
+    result = probabilities @ value ← dropout ← softmax ← scales, masks and biases ← query @ keyᵀ
 
-This file finds the two products and the softmax. scores.py reads the steps before the softmax, and
-masking.py runs them.
+This file finds the two products and the softmax. scores.py reads the steps before the softmax,
+dropout.py those after it, and masking.py runs them.
 """
 
 import math
@@ -12,7 +12,8 @@ from jax import Array
 
 from zoo.graph.constants import number
 from zoo.graph.nodes import Graph, Node, is_from_jax
-from zoo.graph.pattern import Match, NearMiss, check_precision, in_one_type, in_words
+from zoo.graph.pattern import Match, NearMiss, check_precision, in_one_type
+from zoo.graph.patterns.dropout import Dropout, read_dropout
 from zoo.graph.patterns.masking import attend
 from zoo.graph.patterns.scores import Scores, read_scores
 from zoo.graph.views import Label, Values, View, trails
@@ -27,7 +28,7 @@ def find_attention(node: Node) -> Match | None:
     for weights, value in [(left, right), (right, left)]:
         for trail in trails(weights.node, _may_be_softmax):
             try:
-                return _attention(result, _follow(weights, trail), value, summed)
+                return _attention(result, *read_dropout(weights, trail), value, summed)
             except NearMiss as miss:
                 misses.append(miss)
     if misses:
@@ -49,14 +50,6 @@ def _may_be_softmax(node: Node) -> bool:
     """Whether this may be the softmax of something that is made from a product."""
     is_like = _is_wrapped_softmax(node) or (node.op == "div" and View.of(node).operand().bare.op == "exp")
     return is_like and any(trails(node, _is_product))
-
-
-def _follow(weights: View, trail: list[Node]) -> View:
-    """The softmax at the end of a trail, on which its result may only be moved and cast."""
-    view = weights.peeled(casts=True)
-    if view.node is not trail[-1]:
-        raise NearMiss(view.node, f"{in_words(view.node)} is applied after the softmax")
-    return view
 
 
 def _softmax_input(softmax: View, summed: list[Label], anchor: Node) -> View:
@@ -84,12 +77,15 @@ def _softmax_input(softmax: View, summed: list[Label], anchor: Node) -> View:
     raise NearMiss(anchor, "the softmax does not subtract each row's maximum, so it can overflow")
 
 
-def _attention(result: View, softmax: View, value: View, summed: list[Label]) -> Match:
+def _attention(
+    result: View, softmax: View, dropout: Dropout | None, value: View, summed: list[Label]
+) -> Match:
     before_softmax = _softmax_input(softmax, summed, softmax.node)
     misses = [NearMiss(softmax.node, "the scores are not a product of queries and keys")]
     for trail in trails(before_softmax.node, _is_product):
         try:
             scores = read_scores(before_softmax, trail, value, summed[0])
+            scores.dropout = dropout
             check_precision(scores.product.node)
             check_precision(result.node)
             return _match(result, scores, value)

@@ -16,6 +16,7 @@ from jax import Array, lax
 from zoo.graph.constants import Band
 from zoo.graph.patterns.scores import Bias, Mask, Scores
 from zoo.graph.views import Values
+from zoo.ops.transformer.attention.for_flax import blind_rows_see_all
 from zoo.ops.transformer.attention.scaled_dot_product import scaled_dot_product_attention
 
 
@@ -28,27 +29,36 @@ def attend(scores: Scores, values: Values, q: Array, k: Array, v: Array) -> Arra
 
     biases = [_bias(bias, scores, values) for bias in scores.biases]
     conditions = [x for mask in scores.masks for x in _conditions(mask, scores, values)]
+    fills = {mask.fill for mask in scores.masks}
+    has_one_fill = len(fills) == 1 and not biases and -math.inf not in fills
+    kept = scores.dropout and scores.dropout.kept.arranged(values, scores.layout)
+    if has_one_fill and conditions and kept is not None:  # after dropout, an empty row is no plain mean
+        q, visible = blind_rows_see_all(q, _visible(scores.band, conditions, q, k))
+        return _kernel(scores, q, k, v, visible, kept)[0]
+
     mask = sum(biases[1:], biases[0]) if biases else None
     if conditions:
         visible = functools.reduce(jnp.logical_and, conditions)
         mask = visible if mask is None else jnp.where(visible, mask, -jnp.inf)
-    out, lse = _kernel(scores, q, k, v, mask, **_band_options(scores.band))
+    out, lse = _kernel(scores, q, k, v, mask, kept, **_band_options(scores.band))
 
-    fills = {mask.fill for mask in scores.masks}
     if mask is None and not scores.band.has_empty_row(q.shape[-2], k.shape[-2]):
         return out
     if fills <= {-math.inf}:
         return _with_empty_rows(out, lse, v, jnp.nan)
-    if len(fills) == 1 and not biases:
+    if has_one_fill and kept is None:
         return _with_empty_rows(out, lse, v, 1)
     # A bias can sink a visible score to the level of the masked ones. If any row comes near, do it slowly.
     level = max(fills) / 2 + sum(jnp.maximum(bias.max(), 0) for bias in biases)
-    slowly = jax.checkpoint(lambda: _with_masked_keys(scores, values, q, k, v))
+    slowly = jax.checkpoint(lambda: _with_masked_keys(scores, values, q, k, v, kept))
     return lax.cond(lse.min() > level, lambda: out, slowly)
 
 
-def _kernel(scores: Scores, q: Array, k: Array, v: Array, mask: Array | None, **options: Any) -> Any:
+def _kernel(
+    scores: Scores, q: Array, k: Array, v: Array, mask: Array | None, kept: Any, **options: Any
+) -> Any:
     """The output, and each row's log-sum-exp, which is -inf if the row sees no key."""
+    options |= {"dropout_p": scores.dropout.rate, "dropout_mask": kept} if scores.dropout else {}
     return scaled_dot_product_attention(
         q, k, v, mask, scale=scores.scale, softcap=scores.softcap, return_lse=True, **options
     )
@@ -60,6 +70,11 @@ def _bias(bias: Bias, scores: Scores, values: Values) -> Array:
 
 def _conditions(mask: Mask, scores: Scores, values: Values) -> list[Array]:
     return [array.arranged(values, scores.layout) == wanted for array, wanted in mask.arrays]
+
+
+def _visible(band: Band, conditions: list[Array], q: Array, k: Array) -> Array:
+    in_band = band.holds(jnp.arange(q.shape[-2])[:, None], jnp.arange(k.shape[-2]))
+    return functools.reduce(jnp.logical_and, conditions, in_band)
 
 
 def _band_options(band: Band) -> dict[str, Any]:
@@ -77,22 +92,21 @@ def _with_empty_rows(out: Array, lse: Array, v: Array, weight: float) -> Array:
     return (out + weights * v.mean(-2, jnp.float32, keepdims=True)).astype(out.dtype)
 
 
-def _with_masked_keys(scores: Scores, values: Values, q: Array, k: Array, v: Array) -> Array:
+def _with_masked_keys(scores: Scores, values: Values, q: Array, k: Array, v: Array, kept: Any) -> Array:
     """Attention in which masked keys take part, for twice the work.
 
     Each key gets a twin of zeros with the same value. Where the key is masked, its twin stands in for it,
     with the fill as its whole score.
     """
-    rows, columns = jnp.arange(q.shape[-2])[:, None], jnp.arange(k.shape[-2])
-    visible, added = jnp.ones(len(columns), bool), jnp.zeros((), jnp.float32)
+    visible, added = jnp.ones(k.shape[-2], bool), jnp.zeros((), jnp.float32)
     for step in scores.steps:
         if isinstance(step, Bias):
             added += _bias(step, scores, values)
         else:
-            conditions = [step.band.holds(rows, columns), *_conditions(step, scores, values)]
-            is_kept = functools.reduce(jnp.logical_and, conditions)
-            visible, added = visible & is_kept, jnp.where(is_kept, added, step.fill)
+            is_seen = _visible(step.band, _conditions(step, scores, values), q, k)
+            visible, added = visible & is_seen, jnp.where(is_seen, added, step.fill)
     mask = jnp.concatenate([jnp.where(visible, added, -jnp.inf), jnp.where(visible, -jnp.inf, added)], -1)
     k, v = jnp.concatenate([k, jnp.zeros_like(k)], -2), jnp.concatenate([v, v], -2)
-    out, lse = _kernel(scores, q, k, v, mask)
+    kept = kept if kept is None or kept.shape[-1] == 1 else jnp.concatenate([kept, kept], -1)
+    out, lse = _kernel(scores, q, k, v, mask, kept)
     return _with_empty_rows(out, lse, v, jnp.nan)

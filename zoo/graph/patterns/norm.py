@@ -13,10 +13,23 @@ import jax.numpy as jnp
 from jax import Array
 
 from zoo.graph.constants import number
-from zoo.graph.nodes import Node
+from zoo.graph.nodes import MOVES, Node
 from zoo.graph.pattern import Match, NearMiss, in_one_type, in_words
 from zoo.graph.views import Label, Values, View, trails
 from zoo.ops.nn.norm import layer_norm, rms_norm
+
+_ONE_PASS = (
+    "the variance is not written as a mean of squares but as mean(x²) − mean(x)², which cancels where the "
+    "kernel does not. Use x.var, or in Flax pass use_fast_variance=False"
+)
+_OTHER_AXES = (
+    "it normalizes along other axes than the last. "
+    'Call zoo.batch_norm, zoo.instance_norm or zoo.group_norm if it is one of those; all take layout="NHWC"'
+)
+_GROUPS = (
+    "its statistics are spread from groups of channels, as in Flax's GroupNorm, and no pattern reads that. "
+    'Call zoo.group_norm(x, groups, scale, bias, eps, layout="NHWC")'
+)
 
 
 class Mean(NamedTuple):
@@ -69,8 +82,14 @@ def _is_square_root(view: View) -> bool:
 
 def _sum_in(statistic: View, whole: View) -> list[Node] | None:
     """The steps back from a statistic to a sum over an array like `whole`."""
-    found = trails(statistic.peeled().node, lambda x: x.op == "reduce_sum")
-    return next((trail for trail in found if trail[-1].inputs[0].size == whole.node.size), None)
+    top = statistic.peeled().node
+    for start in (top, *top.inputs):  # a statistic may be repeated before eps is added
+        while start.op in MOVES:
+            start = start.inputs[0]
+        for trail in trails(start, lambda x: x.op == "reduce_sum"):
+            if trail[-1].inputs[0].size == whole.node.size:
+                return trail
+    return None
 
 
 def _norm(result: View, under_root: View, factors: list[View], bias: View | None) -> Match | None:
@@ -78,28 +97,32 @@ def _norm(result: View, under_root: View, factors: list[View], bias: View | None
     if not trail or not factors:
         return None
     anchor = trail[-1]
+    is_grouped = len(anchor.inputs[0].shape) > len(result.node.shape)
     variance, eps = _without_eps(under_root, anchor)
-    mean = _mean(variance, result)
+    variance = _without_zero(variance, "max")
+    is_one_pass = variance.op == "sub" and bool(_squared(variance.operand(1).peeled(casts=True)))
+    mean = _mean(variance.operand() if is_one_pass else variance, result)
     squared = mean and _squared(mean.of)
     if not mean or not squared:
         odd = [step for step in trail if step.op.startswith(("stop_gradient", "custom_"))]
         cause = f"goes through {in_words(odd[0])}" if odd else "is not written as a mean of squares"
-        raise NearMiss(anchor, f"the variance {cause}")
+        raise NearMiss(anchor, _GROUPS if is_grouped else f"the variance {cause}")
     axes = mean.axes
     if not axes:
         return None
     if not mean.is_true:
         size = math.prod(axis.size for axis in axes)
         raise NearMiss(anchor, f"the sum of {size} squares is divided by {mean.divisor:g}")
-    if axes != result.axes[-len(axes) :]:
-        raise NearMiss(anchor, "it normalizes along other axes than the last")
+    if axes != result.axes[-len(axes) :] or is_one_pass:
+        is_last = axes == result.axes[-len(axes) :]
+        raise NearMiss(anchor, _GROUPS if is_grouped else _ONE_PASS if is_last else _OTHER_AXES)
 
     centred = _centred(squared, axes)
     for values, weight in _values_and_weight(factors):
         work = [anchor, mean.of.node]
         if centred and (also := _centred(values, axes)) and also.of == centred.of:
             x, work = centred.of, [*work, centred.total, also.total]
-        elif values == squared and bias is None:
+        elif _without_zero(values, "sub").bare == squared and bias is None:
             x, centred = squared, None
         else:
             continue
@@ -107,7 +130,8 @@ def _norm(result: View, under_root: View, factors: list[View], bias: View | None
             return _match(result, x, axes, weight, bias, eps, work, is_centred=bool(centred))
         return None  # the rest is something else, such as a residual. The norm alone is found next.
     if bias is None:
-        raise NearMiss(anchor, "the values that are divided are not those whose squares are averaged")
+        unlike = "the values that are divided are not those whose squares are averaged"
+        raise NearMiss(anchor, _GROUPS if is_grouped else unlike)
     return None
 
 
@@ -119,6 +143,15 @@ def _without_eps(view: View, anchor: Node) -> tuple[View, float]:
         if not eps.peeled().axes and variance.axes:
             raise NearMiss(anchor, "eps is traced, and the kernel needs a number")
     return view, 0.0
+
+
+def _without_zero(view: View, op: str) -> View:
+    """The x in max(0, x) or x − 0. Equinox guards a variance so, and Flax's RMSNorm has a mean of 0."""
+    inner = view.peeled(casts=op == "max")
+    for x, zero in inner.either_way()[: 2 if op == "max" else 1] if inner.op == op else []:
+        if number(zero.node) == 0:
+            return x.peeled(casts=op == "max")
+    return inner
 
 
 def _mean(view: View, whole: View) -> Mean | None:

@@ -12,6 +12,7 @@ import numpy as np
 from zoo.graph.constants import Band, band, number
 from zoo.graph.nodes import Node
 from zoo.graph.pattern import NearMiss, in_words
+from zoo.graph.patterns.dropout import Dropout
 from zoo.graph.views import Label, View
 
 # A score that is filled with this or less gets a weight of exactly 0 beside any ordinary score.
@@ -49,6 +50,7 @@ class Scores:
     factors: list[tuple[str, View]]  # arrays that multiply ("mul") or divide ("div") the scores
     softcap: float | None
     steps: list[Bias | Mask]
+    dropout: Dropout | None = None  # of the weights that they become
 
     @property
     def masks(self) -> list[Mask]:
@@ -65,6 +67,7 @@ class Scores:
     def views(self) -> list[View]:
         """The arrays that the scores are computed from."""
         masks = [array for mask in self.masks for array, _ in mask.arrays]
+        masks += [self.dropout.kept] if self.dropout else []
         return [self.query, self.key, *masks, *(b.array for b in self.biases), *(x for _, x in self.factors)]
 
     def described(self) -> list[str]:
@@ -74,6 +77,7 @@ class Scores:
             "mask": any(mask.arrays for mask in self.masks),
             "bias": self.biases,
             "softcap": self.softcap,
+            "dropout": self.dropout,
         }
         return [name for name, is_used in features.items() if is_used]
 
