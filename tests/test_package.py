@@ -18,7 +18,7 @@ from packaging.version import Version
 import zoo
 
 ROOT = Path(__file__).parent.parent
-LAYERS = {"backends": -1, "core": 0, "templates": 1, "ops": 2, "graph": 3, "tools": 3, "cli": 4}
+LAYERS = {"backends": -1, "core": 0, "templates": 1, "ops": 2, "graph": 3, "tools": 3, "torch": 3, "cli": 4}
 
 
 def imports(path):
@@ -50,7 +50,8 @@ def test_imports_go_one_way():
         own = LAYERS.get(path.relative_to(ROOT / "zoo").with_suffix("").parts[0], max(LAYERS.values()))
         for name in imports(path):
             package, layer, *_ = *name.split("."), ""
-            assert package not in ("recipes", "lessons", "torch"), f"{path} imports {name}"
+            assert package not in ("recipes", "lessons"), f"{path} imports {name}"
+            assert "torch" not in (package, layer) or path.parent.name == "torch", f"{path} imports {name}"
             assert package != "zoo" or LAYERS[layer] <= own, f"{path} imports {name}"
             assert not name.startswith("jax._src") or path.name == "internals.py", f"{path} imports {name}"
 
@@ -82,7 +83,7 @@ def test_recipes_use_only_what_zoo_exports():
 
 @pytest.mark.slow
 def test_importing_zoo_needs_no_extra():
-    code = "import sys, zoo.cli; print({'matplotlib', 'jupyterlab', 'tokenizers'} & set(sys.modules))"
+    code = "import sys, zoo.cli; print({'matplotlib', 'jupyterlab', 'tokenizers', 'torch'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 

@@ -1,6 +1,7 @@
 """Checks on operators' arguments. Each message gives the rule, the value and the fix."""
 
 import numbers
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,8 +14,24 @@ from zoo.core.operands import is_array
 FLOAT_TYPES = ("float32", "bfloat16", "float16")
 
 
+def not_from_torch(*values: Any) -> None:
+    """Refuse PyTorch's tensors and modules. There are none unless the program has imported it."""
+    if torch := sys.modules.get("torch"):
+        if any(isinstance(getattr(x, "__self__", x), torch.nn.Module) for x in values):
+            raise TypeError(
+                "This takes JAX code, but got a PyTorch module. "
+                "Import zoo.torch, and run the module inside `with zoo.torch.accelerate():`."
+            ) from None
+        if any(isinstance(x, torch.Tensor) for x in values):
+            raise TypeError(
+                "This takes JAX or NumPy arrays, but got a PyTorch tensor. "
+                "Import zoo.torch, and call zoo.torch.wrap(function) in the place of the function."
+            ) from None
+
+
 def _dtype(name: str, value: Any) -> np.dtype:
     if not is_array(value):
+        not_from_torch(value)
         raise TypeError(
             f"{name} must be a JAX or NumPy array, but got {type(value).__name__}. Use jnp.asarray({name})."
         )

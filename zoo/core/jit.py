@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import jax
 
+from zoo.core.arguments import not_from_torch
 from zoo.core.operands import is_array, vary_together
 from zoo.core.target import current_target, is_sure_to_run_on_cpu
 
@@ -75,6 +76,10 @@ def jitted(fn: Callable[P, T]) -> Callable[P, T]:
     @functools.wraps(fn)
     def run(*args: P.args, **kwargs: P.kwargs) -> T:
         call, arrays = Call.split(args, kwargs, is_array)
-        return program(list(arrays.values()), call, is_sure_to_run_on_cpu())
+        try:
+            return program(list(arrays.values()), call, is_sure_to_run_on_cpu())
+        except (TypeError, ValueError):  # a tensor passes for an option, and may fail as a part of the key
+            not_from_torch(*(option.value for option in call.options if option))
+            raise
 
     return run

@@ -35,8 +35,8 @@ def fuse(
 ) -> Fused:
     """Rewrite a plain JAX function onto the zoo's kernels, keeping its values and gradients.
 
-    It finds attention, layer and RMS normalization, gated MLPs, and a matmul with a bias or an activation.
-    Code that only looks like one of them is left as it is.
+    It finds attention, layer and RMS normalization, cross-entropy, gated MLPs, and a matmul with a bias or an
+    activation. Code that only looks like one of them is left as it is.
 
     Args:
         fn: A function that `jax.jit` could trace. Arrays among its arguments are traced, and everything
@@ -61,6 +61,7 @@ def fuse(
     """
     if not callable(fn):
         raise TypeError(f"fn must be a function, but got {type(fn).__name__}. Write zoo.fuse(fn)(*args).")
+    arguments.not_from_torch(fn)
     patterns = {} if patterns is None else patterns
     if not isinstance(patterns, Mapping) or not all(map(callable, [*patterns, *patterns.values()])):
         raise TypeError(

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from zoo.core.arguments import not_from_torch
 from zoo.core.jit import Option
 from zoo.core.operands import is_shaped
 
@@ -49,6 +50,7 @@ class Snapshot:
                 arrays.append(x)
                 entries.append(None)
             elif jax.tree_util.all_leaves([x]):
+                not_from_torch(x)
                 entries.append(Option(type(x), x))
             else:
                 children, structure = jax.tree.flatten(x, is_leaf=lambda y: y is not x)

@@ -54,7 +54,7 @@ def multiply_tiles(
     is_large = itemsize == 2 and rows * columns >= 2**22
     m, n, k = target.tiles(
         {"m": rows, "n": columns, "k": depth},
-        cpu=(512, 256 if rows > 128 else 96, 2048) if rows > 8 else (8, 128, 4096),
+        cpu=(512, 256 if rows > 128 and rows * columns > 2**19 else 96, 2048) if rows > 8 else (8, 128, 4096),
         tpu=(512, 512, 512),
         gpu=(128, 256, 64) if is_large else (64, 128, 128 // itemsize),
         matrix=True,

@@ -21,6 +21,15 @@ _lock = threading.RLock()
 _loaded: set[str] = set()
 
 
+class _Team(ctypes.Structure):
+    """OpenMP's threads, which run the kernels that the thread `lender` launches, in place of XLA's."""
+
+    _fields_ = (("lender", ctypes.c_uint64), ("parallel", ctypes.c_void_p))
+
+
+team = _Team()
+
+
 @functools.cache
 def _llvm() -> Any:
     import llvmlite.binding as llvm  # only when a kernel is compiled: it loads a large library
@@ -71,6 +80,7 @@ def object_code(text: str, machine: Machine, effort: int = 2) -> bytes:
 def runtime(processor: str, platform: str = sys.platform) -> str:
     return string.Template(resources.files(__package__).joinpath("runtime.ll").read_text("utf-8")).substitute(
         YIELD="SwitchToThread" if platform == "win32" else "sched_yield",
+        THREAD_ID="GetCurrentThreadId" if platform == "win32" else "pthread_self",
         PAUSE="llvm.x86.sse2.pause()" if processor == "x86_64" else "llvm.aarch64.isb(i32 15)",
         ON_LINUX="" if platform == "linux" else ";",
     )
@@ -94,6 +104,7 @@ def _engine() -> Any:
     machine, text = host(), runtime(architecture())
     engine = _llvm().create_mcjit_compiler(_llvm().parse_assembly(""), _new_target(machine))
     _add(engine, _name(text, machine), text, machine, effort=0)  # quick to compile, and never hot
+    ctypes.c_void_p.from_address(engine.get_global_value_address("zoo_team")).value = ctypes.addressof(team)
     return engine
 
 

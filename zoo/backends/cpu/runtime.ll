@@ -23,6 +23,9 @@
 }
 
 @zoo_threads = global i64 1
+; Another library's threads, which one thread may lend to its own launches: that thread's id, and GOMP_parallel.
+@zoo_team = global ptr @no_team
+@no_team = internal constant { i64, ptr } zeroinitializer
 ; A mailbox for each seat. It holds null, or itself while a helper waits there, or a job for that helper.
 @mailboxes = internal global [4096 x ptr] zeroinitializer
 @no_memory = private constant [52 x i8] c"There is not enough memory for this kernel's tiles.\00"
@@ -144,6 +147,22 @@ end:
   ret void
 }
 
+; What each thread of an OpenMP team does. The team may have more threads than the job has seats.
+define internal void @sit_down(ptr %job) {
+  %seats.field = getelementptr %Job, ptr %job, i32 0, i32 3
+  %threads.field = getelementptr %Job, ptr %job, i32 0, i32 5
+  %taken = atomicrmw add ptr %seats.field, i64 1 monotonic
+  %seat = sub i64 %taken, 1
+  %threads = load i64, ptr %threads.field
+  %has_seat = icmp ult i64 %seat, %threads
+  br i1 %has_seat, label %seated, label %end
+seated:
+  call void @work(ptr %job, i64 %seat)
+  br label %end
+end:
+  ret void
+}
+
 ; `work` is about how many instructions a task takes. Waking a thread costs as much as 50,000 of them, and
 ; calling one that is awake a tenth of that.
 define ptr @zoo_launch(ptr %frame, ptr %prepare, ptr %tasks, i64 %size, i64 %work) {
@@ -213,7 +232,20 @@ start:
   %j9 = insertvalue %Job %j8, ptr %operands, 9
   %j10 = insertvalue %Job %j9, ptr %results, 10
   store %Job %j10, ptr %job
-  br label %recruit
+  %team = load ptr, ptr @zoo_team
+  %lender = load atomic i64, ptr %team monotonic, align 8
+  %self = call i64 @$THREAD_ID()
+  %is_lender = icmp eq i64 %self, %lender
+  %is_shared = icmp ugt i64 %threads, 1
+  %borrows = and i1 %is_lender, %is_shared
+  br i1 %borrows, label %borrow, label %recruit
+borrow:
+  %parallel.field = getelementptr ptr, ptr %team, i64 1
+  %parallel = load ptr, ptr %parallel.field
+  call void %parallel(ptr @sit_down, ptr %job, i32 0, i32 0)  ; returns when the whole team has
+  call void @free(ptr %memory)
+  call void @free(ptr %job)
+  ret ptr null
 recruit:
   %called = phi i64 [1, %start], [%more, %post], [%more, %wake], [%more, %absent]
   %is_short = icmp ult i64 %called, %threads
@@ -249,6 +281,7 @@ end:
 }
 
 declare i32 @$YIELD()
+declare i64 @$THREAD_ID()
 declare void @llvm.x86.sse2.pause()
 declare void @llvm.aarch64.isb(i32)
 
