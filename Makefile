@@ -28,7 +28,7 @@ lint: .venv/has-dev
 	$(BIN)/mypy
 
 parity: .venv/has-dev .venv/has-peers
-	$(BIN)/python $(PYTEST) --dist worksteal tests/parity/test_*.py
+	$(BIN)/python $(PYTEST) --dist worksteal tests/parity/test_*.py 'tests/test_docs.py::test_examples_run[docs/frameworks.md]'
 
 compile: .venv/has-all .venv-compile/ready
 	$(BIN)/zoo compile

@@ -62,7 +62,8 @@ def _cells(result: Result) -> dict[str, str]:
     cells = {"row": result.name, "zoo": duration(result.seconds)}
     ratio = f"{result.ratio:.2f}" + (" (short)" if result.target and result.ratio > result.target else "")
     if result.roofline_fraction is None:
-        cells |= {"peer": result.peer, "over the peer": ratio, "target": f"{result.target:.2f}"}
+        cells |= {"peer": result.peer, "over the peer": ratio}
+        cells["target"] = f"{result.target:.2f}" if result.target else ""
     else:
         cells |= {"over PyTorch": ratio, "over XLA": f"{result.ratios[XLA]:.2f}"}
         cells["of the roofline"] = f"{result.roofline_fraction:.0%}"

@@ -1,5 +1,6 @@
 """The README and the docs: each page's Python examples run as they stand, and every export is described."""
 
+import importlib.util
 import os
 import re
 import subprocess
@@ -27,6 +28,8 @@ def examples(page):
     "page", sorted(filter(examples, PAGES)), ids=lambda page: str(page.relative_to(ROOT))
 )
 def test_examples_run(page, tmp_path):
+    if "import torch" in examples(page) and not importlib.util.find_spec("torch"):
+        pytest.skip("PyTorch is not installed. `make parity` runs this page.")
     script = tmp_path / "example.py"
     script.write_text(examples(page), encoding="utf-8")
     # An example package keeps its code in src/.

@@ -1,7 +1,7 @@
 """What a program can use of pallas-zoo, one line for each name, flag and route."""
 
 import dataclasses
-import importlib
+import importlib.util
 import inspect
 from unittest import mock
 
@@ -13,6 +13,7 @@ from zoo.tools import plots
 # What docs/api.md makes public. None stands for every function and class that the module defines.
 PUBLIC = {
     "zoo": zoo.__all__,
+    "zoo.torch": ["accelerate", "wrap"],
     "zoo.tools.bench": ["race"],
     "zoo.tools.doctor": ["diagnose"],
     "zoo.tools.plots": [name for name in plots.__all__ if name != "Picture"],  # matplotlib's Figure
@@ -89,6 +90,10 @@ def members(label, kind):
 
 def importable():
     for path, names in PUBLIC.items():
+        if path == "zoo.torch" and not importlib.util.find_spec(
+            "torch"
+        ):  # record a release with it installed
+            continue
         module = importlib.import_module(path)
         own = (name for name, x in vars(module).items() if getattr(x, "__module__", None) == path)
         for name in names or sorted(name for name in own if not name.startswith("_")):

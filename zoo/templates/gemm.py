@@ -51,10 +51,12 @@ def multiply_tiles(
     # Large tiles use each loaded element more often, and a CPU's compiler cuts them again to fit its caches.
     # With 8 rows or fewer there is little to reuse, and long runs of `b` matter more. On any processor, large
     # tiles pay only if there are enough of them to keep all of it busy. A shorter axis gets a shorter tile.
+    # A CPU keeps a narrow tile of `b` in its cache whole, unless k is long.
+    is_wide = rows > 128 and (transpose_a or min(depth, columns) > 768)
     is_large = itemsize == 2 and rows * columns >= 2**22
     m, n, k = target.tiles(
         {"m": rows, "n": columns, "k": depth},
-        cpu=(512, 256 if rows > 128 and rows * columns > 2**19 else 96, 2048) if rows > 8 else (8, 128, 4096),
+        cpu=(512, 256 if is_wide else 96, 2048) if rows > 8 else (8, 128, 4096),
         tpu=(512, 512, 512),
         gpu=(128, 256, 64) if is_large else (64, 128, 128 // itemsize),
         matrix=True,

@@ -136,10 +136,12 @@ def _put(code: Builder, out: Stored, index: Where, addend: Tile, total: Expressi
 def _packed(code: Builder, a: Tile, b: Tile, addend: Tile, out: Stored) -> None:
     (m, k), n = a.shape, b.shape[1]
     height, width = code.machine.block[0], code.machine.block[1] * code.machine.lanes
-    most_columns = _even(n, _PACKED // min(k, _DEPTH) // width * width, width)
+    # If all of `b` just about fits, the sums run to their end in registers, and `out` is touched only once.
+    is_whole = k <= 3 * _DEPTH and k * n <= 1.25 * _PACKED
+    most_columns = _even(n, n if is_whole else _PACKED // min(k, _DEPTH) // width * width, width)
     if a.fast_axis == 0 or (a.cost > 2 and n > most_columns):
         a = computed(code, a, "left")
-    for k0, depth, base in _chunks(code, k, _DEPTH, addend, out):
+    for k0, depth, base in _chunks(code, k, k if is_whole else _DEPTH, addend, out):
         for j0, columns in code.strips(n, most_columns):
             panels = _pack(code, window(b, (k0, j0), (depth, columns)), width)
             for i, rows in code.strips(m, height):
