@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from zoo.graph.examples import instances, steps_between
-from zoo.graph.nodes import MOVES, Node
+from zoo.graph.nodes import MOVES, Graph, Node
 from zoo.graph.pattern import Match, NearMiss
 from zoo.graph.views import Values, trails
 from zoo.ops.nn.cross_entropy import cross_entropy
@@ -52,11 +52,15 @@ def find_cross_entropy(node: Node) -> Match | None:
     example, sign = _FORMS[node.op]
     for x, target in instances(example, node):
         if target.shape == (x.shape if target.is_float else (*x.shape[:-1], 1)):
-            work = [step for step in steps_between([x, target], node) if step.op == "exp"]
+            work = [
+                step for step in steps_between([x, target], node) if step.op in ("exp", "custom_jvp_call")
+            ]
             run = functools.partial(_run, node, sign, x, target)
             return Match("zoo.cross_entropy", [x, target], run, work)
     raise NearMiss(
-        node, "the pattern has one target a row, along the last axis, without where=. Call zoo.cross_entropy"
+        node,
+        "the pattern has one target a row, along the last axis, without where=. From JAX 0.12 it also needs "
+        "signed labels, outside jax.vmap. Call zoo.cross_entropy",
     )
 
 
@@ -84,6 +88,8 @@ def _looks_like_one(node: Node) -> bool:
 def _is_log_sum_exp(node: Node) -> bool:
     while node.op in MOVES:
         node = node.inputs[0]
+    if node.op == "custom_jvp_call":  # as `jax.nn.logsumexp` is from JAX 0.12
+        node = Graph(node.params["call_jaxpr"]).outputs[0]
     sums = [total for log in _back_to("log", node) for total in _back_to("reduce_sum", log)]
     return any(_back_to("exp", total.inputs[0]) for total in sums)
 
