@@ -309,6 +309,7 @@ def plain_attention(q, k, v, is_causal=True):
     [
         ({}, None),
         ({"is_causal": True, "attn_mask": None, "dropout_p": 0.0}, None),
+        ({"scale": 8**-0.5}, None),
         ({"scale": 0.1}, "scale"),
         ({"dropout_p": 0.5}, "dropout_p"),
     ],

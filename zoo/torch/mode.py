@@ -82,10 +82,10 @@ class _Mode(TorchFunctionMode):
         elif func is functional.multi_head_attention_forward:  # which only calls other functions
             with self:
                 return redispatch_function(func, types, args, kwargs)
-        elif (why := OTHERS.get(func)) and (
-            why is not RANDOM or (kwargs.get("training") and kwargs.get("p"))
-        ):
-            self.report.count_stay(func.__name__, why)
+        elif why := OTHERS.get(func):
+            does_nothing = why is RANDOM and not (kwargs.get("training") and kwargs.get("p"))
+            if not does_nothing:
+                self.report.count_stay(func.__name__, why)
         return func(*args, **kwargs)
 
     def _on_kernel(self, function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -98,10 +98,9 @@ class _Mode(TorchFunctionMode):
             raise Stays("it has an argument that the operator lacks, such as out=")
         # A mistake in the user's kernel must show. The zoo's operators raise for what they cannot take.
         refusals = (CannotShareError,) if name in self.own else (TypeError, ValueError, AttributeError)
+        kernel = self.own.get(name) or _kernel(name)
         try:
-            return function.rule(
-                self.own.get(name) or _kernel(name), **dict(zip(names, args, strict=False)), **kwargs
-            )
+            return function.rule(kernel, **dict(zip(names, args, strict=False)), **kwargs)
         except (NotImplementedError, *refusals) as error:
             raise Stays(str(error)) from None
 

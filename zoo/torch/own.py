@@ -1,6 +1,7 @@
 """Fit a call of PyTorch's to a kernel of the user's, which need not take every option."""
 
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -23,6 +24,9 @@ def stand_in(own: Callable[..., Any], operator: Callable[..., Any]) -> Kernel:
 
     def call(**given: Any) -> Any:
         options = defaults | given
+        if options.get("scale") and "scale" not in signature.parameters:  # models spell out the default
+            is_usual = math.isclose(options["scale"], given["query"].shape[-1] ** -0.5)
+            options["scale"] = None if is_usual else options["scale"]
         args = [options.pop(name) for name in list(theirs)[:count] if name in options]
         kwargs = {
             name: value
