@@ -284,6 +284,14 @@ def test_any_number_of_pytorch_threads(count):
         torch.set_num_threads(before)
 
 
+def test_shared_threads_flush_subnormals_for_kernels_and_not_for_pytorch():
+    x = torch.full((512, 512), 1e-20)
+    for _ in range(5):
+        wrap(lambda x: x @ x)(x)  # which ends OpenMP's threads, so that the next line starts them
+        assert not wrap(zoo.linear)(x, x).view(torch.int32).any()
+        assert (x * x).view(torch.int32).all()
+
+
 @pytest.mark.parametrize("op", operators(), ids=lambda op: op.name)
 def test_a_plain_operator_points_to_wrap(op):
     case = op.cases.checks[0]

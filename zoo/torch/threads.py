@@ -17,14 +17,17 @@ from zoo.backends.cpu.jit import team
 
 # A name is also looked up in the libraries that PyTorch's module links to, except on Windows.
 _library = ctypes.CDLL(torch._C.__file__)
-team.parallel = ctypes.cast(getattr(_library, "GOMP_parallel", 0), ctypes.c_void_p)
+if _can_lend := hasattr(_library, "GOMP_parallel"):
+    for _name in ("GOMP_parallel", "fegetenv", "fesetenv"):
+        setattr(team, _name, ctypes.cast(_library[_name], ctypes.c_void_p))
+    _library.fegetenv(team.settings)
 _pause = getattr(_library, "omp_pause_resource_all", None)
 _SOFT = 1  # omp_pause_soft
 
 
 def run(program: Callable[..., Any], *args: Any) -> Any:
     """Call a compiled program, and wait until it no longer reads its arguments."""
-    team.lender = threading.get_ident() if team.parallel else 0
+    team.lender = threading.get_ident() if _can_lend else 0
     try:
         result = program(*args)
     finally:

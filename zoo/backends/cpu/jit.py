@@ -22,9 +22,16 @@ _loaded: set[str] = set()
 
 
 class _Team(ctypes.Structure):
-    """OpenMP's threads, which run the kernels that the thread `lender` launches, in place of XLA's."""
+    """OpenMP's threads, which run the kernels that the thread `lender` launches, in place of XLA's.
 
-    _fields_ = (("lender", ctypes.c_uint64), ("parallel", ctypes.c_void_p))
+    It is `%Team` in runtime.ll.
+    """
+
+    _fields_ = (
+        ("lender", ctypes.c_uint64),
+        *((name, ctypes.c_void_p) for name in ("GOMP_parallel", "fegetenv", "fesetenv")),
+        ("settings", ctypes.c_uint64 * 8),
+    )
 
 
 team = _Team()

@@ -23,9 +23,16 @@
 }
 
 @zoo_threads = global i64 1
-; Another library's threads, which one thread may lend to its own launches: that thread's id, and GOMP_parallel.
+; OpenMP's threads, which one thread may lend to its own launches.
+%Team = type {
+  i64,       ; 0: the id of that thread
+  ptr,       ; 1: GOMP_parallel
+  ptr,       ; 2: fegetenv
+  ptr,       ; 3: fesetenv
+  [8 x i64]  ; 4: the floating-point settings that OpenMP's threads start with
+}
 @zoo_team = global ptr @no_team
-@no_team = internal constant { i64, ptr } zeroinitializer
+@no_team = internal constant %Team zeroinitializer
 ; A mailbox for each seat. It holds null, or itself while a helper waits there, or a job for that helper.
 @mailboxes = internal global [4096 x ptr] zeroinitializer
 @no_memory = private constant [52 x i8] c"There is not enough memory for this kernel's tiles.\00"
@@ -147,8 +154,23 @@ end:
   ret void
 }
 
-; What each thread of an OpenMP team does. The team may have more threads than the job has seats.
-define internal void @sit_down(ptr %job) {
+; Save this thread's floating-point settings, and take others. Kernels need XLA's, which flush subnormals.
+define internal void @swap_settings(ptr %old, ptr %new) {
+  %team = load ptr, ptr @zoo_team
+  %fields = load { i64, ptr, ptr, ptr }, ptr %team
+  %get = extractvalue { i64, ptr, ptr, ptr } %fields, 2
+  %set = extractvalue { i64, ptr, ptr, ptr } %fields, 3
+  call i32 %get(ptr %old)
+  call i32 %set(ptr %new)
+  ret void
+}
+
+; What each thread of a team does, given a job and its settings. The team may have more threads than seats.
+define internal void @sit_down(ptr %order) {
+  %own = alloca [8 x i64]
+  %unused = alloca [8 x i64]
+  %job = load ptr, ptr %order
+  %settings = getelementptr ptr, ptr %order, i64 1
   %seats.field = getelementptr %Job, ptr %job, i32 0, i32 3
   %threads.field = getelementptr %Job, ptr %job, i32 0, i32 5
   %taken = atomicrmw add ptr %seats.field, i64 1 monotonic
@@ -157,9 +179,26 @@ define internal void @sit_down(ptr %job) {
   %has_seat = icmp ult i64 %seat, %threads
   br i1 %has_seat, label %seated, label %end
 seated:
+  call void @swap_settings(ptr %own, ptr %settings)
   call void @work(ptr %job, i64 %seat)
+  call void @swap_settings(ptr %unused, ptr %own)
   br label %end
 end:
+  ret void
+}
+
+; Do a job with the team. OpenMP may start its threads now, and they must not inherit XLA's settings.
+define internal void @borrow(ptr %team, ptr %job) {
+  %order = alloca { ptr, [8 x i64] }
+  %unused = alloca [8 x i64]
+  store ptr %job, ptr %order
+  %settings = getelementptr ptr, ptr %order, i64 1
+  %usual = getelementptr %Team, ptr %team, i32 0, i32 4
+  %parallel.field = getelementptr %Team, ptr %team, i32 0, i32 1
+  %parallel = load ptr, ptr %parallel.field
+  call void @swap_settings(ptr %settings, ptr %usual)
+  call void %parallel(ptr @sit_down, ptr %order, i32 0, i32 0)  ; returns when all the threads have
+  call void @swap_settings(ptr %unused, ptr %settings)
   ret void
 }
 
@@ -240,9 +279,7 @@ start:
   %borrows = and i1 %is_lender, %is_shared
   br i1 %borrows, label %borrow, label %recruit
 borrow:
-  %parallel.field = getelementptr ptr, ptr %team, i64 1
-  %parallel = load ptr, ptr %parallel.field
-  call void %parallel(ptr @sit_down, ptr %job, i32 0, i32 0)  ; returns when the whole team has
+  call void @borrow(ptr %team, ptr %job)
   call void @free(ptr %memory)
   call void @free(ptr %job)
   ret ptr null
