@@ -115,6 +115,18 @@ def test_norms(fn, expected, agree, normal):
     assert detail.startswith(f"zoo.{expected}")
 
 
+@pytest.mark.parametrize("centre", [lambda x: x, lambda x: x - jnp.zeros(())], ids=["plain", "as in Flax"])
+@pytest.mark.parametrize(
+    "move", [lambda x: x[None], lambda x: x[:, None][:, 0], lambda x: jnp.broadcast_to(x, (3, *x.shape))]
+)
+def test_an_rms_norm_of_a_reshaped_or_repeated_input(move, centre, agree, normal):
+    def fn(x):
+        x = move(x)
+        return centre(x) * lax.rsqrt(mean(x * x) + 1e-6)
+
+    assert details(agree(fn, *normal((4, 8)))) == ["zoo.rms_norm, eps 1e-06"]
+
+
 def test_a_float32_weight_keeps_the_rounding_before_it(normal):
     x, w, b = normal(*NORM)
     assert details(zoo.fuse(in_float32).report(x.astype(jnp.bfloat16), w, b)) == ["zoo.rms_norm, eps 1e-06"]

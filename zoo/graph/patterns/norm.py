@@ -99,7 +99,7 @@ def _norm(result: View, under_root: View, factors: list[View], bias: View | None
     anchor = trail[-1]
     is_grouped = len(anchor.inputs[0].shape) > len(result.node.shape)
     variance, eps = _without_eps(under_root, anchor)
-    variance = _without_zero(variance, "max")
+    variance = _unclamped(variance)
     is_one_pass = variance.op == "sub" and bool(_squared(variance.operand(1).peeled(casts=True)))
     mean = _mean(variance.operand() if is_one_pass else variance, result)
     squared = mean and _squared(mean.of)
@@ -122,7 +122,7 @@ def _norm(result: View, under_root: View, factors: list[View], bias: View | None
         work = [anchor, mean.of.node]
         if centred and (also := _centred(values, axes)) and also.of == centred.of:
             x, work = centred.of, [*work, centred.total, also.total]
-        elif _without_zero(values, "sub").bare == squared and bias is None:
+        elif _uncentred(values) == squared and bias is None:
             x, centred = squared, None
         else:
             continue
@@ -145,13 +145,18 @@ def _without_eps(view: View, anchor: Node) -> tuple[View, float]:
     return view, 0.0
 
 
-def _without_zero(view: View, op: str) -> View:
-    """The x in max(0, x) or x − 0. Equinox guards a variance so, and Flax's RMSNorm has a mean of 0."""
-    inner = view.peeled(casts=op == "max")
-    for x, zero in inner.either_way()[: 2 if op == "max" else 1] if inner.op == op else []:
-        if number(zero.node) == 0:
-            return x.peeled(casts=op == "max")
-    return inner
+def _unclamped(variance: View) -> View:
+    """The v in max(0, v), which is how Equinox and Flax guard a variance."""
+    view = variance.peeled(casts=True)
+    for inner, floor in view.either_way() if view.op == "max" else []:
+        if number(floor.node) == 0:
+            return inner.peeled(casts=True)
+    return view
+
+
+def _uncentred(view: View) -> View:
+    """The x in x − 0. Flax's RMSNorm subtracts a mean of 0."""
+    return view.operand().bare if view.op == "sub" and number(view.node.inputs[1]) == 0 else view
 
 
 def _mean(view: View, whole: View) -> Mean | None:
