@@ -13,13 +13,10 @@ import transformers
 
 import zoo
 from benchmarks.measure import PYTORCH, XLA, Race, Row
+from benchmarks.models import RESNET
 from zoo.torch import accelerate
 
-MINILM, VIT, RESNET = (
-    "sentence-transformers/all-MiniLM-L6-v2",
-    "google/vit-base-patch16-224",
-    "microsoft/resnet-50",
-)
+MINILM, VIT = "sentence-transformers/all-MiniLM-L6-v2", "google/vit-base-patch16-224"
 STEPS = 3  # in a call of a training row, whose losses must all be the same
 SAME_LOSSES = 1e-5
 

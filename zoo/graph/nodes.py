@@ -75,6 +75,11 @@ class Node:
         return node
 
     @property
+    def unmoved(self) -> "Node":
+        """These elements before they were reshaped, transposed or repeated."""
+        return self.inputs[0].unmoved if self.op in MOVES else self
+
+    @property
     def is_cast(self) -> bool:
         """Whether it turns one floating-point type into another."""
         return self.op == "convert_element_type" and self.is_float and self.inputs[0].is_float

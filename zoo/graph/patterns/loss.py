@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from zoo.graph.examples import instances, steps_between
-from zoo.graph.nodes import MOVES, Graph, Node
+from zoo.graph.nodes import Graph, Node
 from zoo.graph.pattern import Match, NearMiss
 from zoo.graph.views import Values, trails
 from zoo.ops.nn.cross_entropy import cross_entropy
@@ -86,8 +86,7 @@ def _looks_like_one(node: Node) -> bool:
 
 
 def _is_log_sum_exp(node: Node) -> bool:
-    while node.op in MOVES:
-        node = node.inputs[0]
+    node = node.unmoved
     if node.op == "custom_jvp_call":  # as `jax.nn.logsumexp` is from JAX 0.12
         node = Graph(node.params["call_jaxpr"]).outputs[0]
     sums = [total for log in _back_to("log", node) for total in _back_to("reduce_sum", log)]

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from zoo.graph.constants import number
-from zoo.graph.nodes import MOVES, Node
+from zoo.graph.nodes import Node
 from zoo.graph.pattern import Match, NearMiss, in_one_type, in_words
 from zoo.graph.views import Label, Values, View, trails
 from zoo.ops.nn.norm import layer_norm, rms_norm
@@ -84,9 +84,7 @@ def _sum_in(statistic: View, whole: View) -> list[Node] | None:
     """The steps back from a statistic to a sum over an array like `whole`."""
     top = statistic.peeled().node
     for start in (top, *top.inputs):  # a statistic may be repeated before eps is added
-        while start.op in MOVES:
-            start = start.inputs[0]
-        for trail in trails(start, lambda x: x.op == "reduce_sum"):
+        for trail in trails(start.unmoved, lambda x: x.op == "reduce_sum"):
             if trail[-1].inputs[0].size == whole.node.size:
                 return trail
     return None
@@ -113,8 +111,8 @@ def _norm(result: View, under_root: View, factors: list[View], bias: View | None
     if not mean.is_true:
         size = math.prod(axis.size for axis in axes)
         raise NearMiss(anchor, f"the sum of {size} squares is divided by {mean.divisor:g}")
-    if axes != result.axes[-len(axes) :] or is_one_pass:
-        is_last = axes == result.axes[-len(axes) :]
+    is_last = axes == result.axes[-len(axes) :]
+    if is_one_pass or not is_last:
         raise NearMiss(anchor, _GROUPS if is_grouped else _ONE_PASS if is_last else _OTHER_AXES)
 
     centred = _centred(squared, axes)
