@@ -1,7 +1,6 @@
 """The public face of three templates: each turns a function of tiles into a differentiable operator."""
 
 import functools
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,148 +8,110 @@ import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
-from zoo.backends.kernel import equations
 from zoo.core import arguments
-from zoo.core.jit import jitted
-from zoo.core.operands import is_float, like, reduced_shape, vary_together
-from zoo.core.tiles import widen
+from zoo.core.operands import reduced_shape
+from zoo.templates.binding import Binding, as_operator
 from zoo.templates.elementwise import apply_elementwise, elementwise_gradients
 from zoo.templates.gemm import multiply_tiles, product_gradients
-from zoo.templates.reduce import SUM, Reduction, sum_like
-from zoo.templates.rows import Row, map_rows
+from zoo.templates.gradients import differentiable
+from zoo.templates.rows import Row, apply_rows
 
-_MIXES_POSITIONS = re.compile(
-    "reduce_(?!precision).*|cum.*|arg.*|.*slice|concatenate|dot_general|gather|iota|pad|rev|sort|split|top_k"
-    "|transpose"
-)
+_TILE, _COLUMN = (2, 4), (2, 1)  # the shapes that a user's function is tried on
 
 
-def elementwise(fn: Callable[..., Any]) -> Callable[..., Any]:
+def elementwise(fn: Callable[..., Any] | None = None, *, out_dtypes: Any = None) -> Callable[..., Any]:
     """Turn an elementwise function into an operator with a forward and a backward kernel.
 
     Args:
-        fn: Gets a float32 tile of each array, and gives a tile or a tuple of them. It must not slice,
-            reduce or close over arrays. JAX differentiates it inside the backward kernel.
+        fn: Gets a tile of each array, in float32, int32 or bool, and gives a tile or a tuple of them. It must
+            not slice, reduce or close over arrays. JAX differentiates it inside the backward kernel.
+        out_dtypes: One type for all the results, or one for each. `None` is the first array's. A call may
+            give `out_dtypes=` too, in the place of this.
 
     Returns:
-        A function of arrays that broadcast together. Its results have the first array's type. Later
-        arrays may also hold integers or booleans.
+        A function of arrays that broadcast together, and of numbers. A number given by position reaches
+        `fn` as a tile, so it may change from call to call. Any keyword that is no array is an *option*:
+        it reaches `fn` as it is, and each new value compiles a new kernel.
+
+    Warns:
+        UserWarning: Without `out_dtypes`, if a result that is no float is turned into one, or if results are
+            narrowed to the first array's type although another array is wider.
 
     Examples:
         >>> @zoo.elementwise
         ... def lerp(a, b, t):
         ...     return a + t * (b - a)
-        >>> lerp(jnp.zeros(3), jnp.full(3, 8.0), jnp.array([0.0, 0.25, 1.0]))
+        >>> lerp(jnp.zeros(3), 8, jnp.array([0.0, 0.25, 1.0]))
         Array([0., 2., 8.], dtype=float32)
+
+        >>> @zoo.elementwise(out_dtypes=jnp.int8)
+        ... def codes(x, *, step):
+        ...     return jnp.round(x / step)
+        >>> codes(jnp.array([-1.0, 0.3]), step=0.1)
+        Array([-10,   3], dtype=int8)
     """
+    if fn is None:
+        return functools.partial(elementwise, out_dtypes=out_dtypes)
 
-    def operator(*arrays: Array) -> Any:
-        _check_arrays(arrays)
-        _result_shape(fn, [(2, 4)] * len(arrays), arrays)
-        return apply_elementwise(fn, *arrays, name=_name(fn))
+    def run(call: Binding) -> Any:
+        _common_shape(call)
+        arrays = call.arrays.values()
+        results = call.trace([_probe(x) for x in arrays])
+        return apply_elementwise(call.fn, *arrays, name=call.name, dtypes=call.dtypes(results))
 
-    return _named_like(fn, operator)
+    return as_operator(fn, out_dtypes, run)
 
 
-def rowwise(fn: Callable[..., Array]) -> Callable[..., Array]:
+def rowwise(fn: Callable[..., Any] | None = None, *, out_dtypes: Any = None) -> Callable[..., Any]:
     """Turn a function of rows into an operator with a forward and a backward kernel.
 
     Args:
-        fn: Gets `row`, then a float32 tile of each array. It is elementwise except for `row.sum(x)`,
-            `row.mean(x)`, `row.max(x)` and `row.min(x)`, which reduce along the last axis, leave out
-            padding, and work for rows longer than a tile. `row.size` is the length of a row.
+        fn: Gets `row`, then a tile of each array, and gives a tile or a tuple of them. It is elementwise
+            except for `row.sum(x)`, `row.mean(x)`, `row.max(x)` and `row.min(x)`, which reduce along the
+            last axis, leave out padding, and work for rows longer than a tile. `row.size` is the length of
+            a row.
+        out_dtypes: As for `zoo.elementwise`.
 
     Returns:
-        A function of arrays that broadcast together. Its result has the first array's type, and their
-        common shape, or 1 as its last axis if `fn` gives one value for each row.
+        A function of arrays, numbers and options, as from `zoo.elementwise`. A result has the arrays' common
+        shape, or 1 as its last axis if `fn` gives one value for each row.
 
     Examples:
         >>> @zoo.rowwise
         ... def share(row, x):
-        ...     return x / row.sum(x)
-        >>> share(jnp.array([[1.0, 3.0], [2.0, 2.0]]))
-        Array([[0.25, 0.75],
-               [0.5 , 0.5 ]], dtype=float32)
+        ...     return x / row.sum(x), row.sum(x)
+        >>> share(jnp.array([[1.0, 3.0]]))
+        (Array([[0.25, 0.75]], dtype=float32), Array([[4.]], dtype=float32))
     """
-    name = _name(fn)
+    if fn is None:
+        return functools.partial(rowwise, out_dtypes=out_dtypes)
 
-    def operator(*arrays: Array) -> Array:
-        shape = _check_arrays(arrays) or (1,)
-        probe = Row(4, lambda how, x: jnp.zeros((2, 1), jnp.float32))
-        tiles = [(2, 1) if x.shape[-1:] in ((), (1,)) and shape[-1] != 1 else (2, 4) for x in arrays]
-        tile = _one_tile(_result_shape(functools.partial(fn, probe), tiles, arrays))
-        output = ShapeDtypeStruct(shape if tile == (2, 4) else reduced_shape(shape, [-1]), arrays[0].dtype)
+    def run(call: Binding) -> Any:
+        shape, arrays = _common_shape(call) or (1,), call.arrays.values()
+        tiles = [_probe(x, _TILE if x.shape[-1:] == shape[-1:] else _COLUMN) for x in arrays]
+        results = call.trace(tiles, Row(_TILE[1], lambda how, x: jnp.zeros(_COLUMN, jnp.float32)))
 
-        @jax.custom_vjp
-        def forward(*arrays: Array) -> Array:
-            return map_rows(fn, *arrays, axes=[-1], outputs=[output], name=name)[0]
+        def output(tile: ShapeDtypeStruct, dtype: Any) -> ShapeDtypeStruct:
+            return ShapeDtypeStruct(shape if tile.shape == _TILE else reduced_shape(shape, [-1]), dtype)
 
-        def backward(arrays: Sequence[Array], d_out: Array) -> tuple[Array | None, ...]:
-            return _row_gradients(fn, arrays, d_out, shape, f"{name}_backward")
+        outputs = jax.tree.map(output, results, call.dtypes(results))
+        return apply_rows(call.fn, *map(jnp.atleast_1d, arrays), axes=[-1], outputs=outputs, name=call.name)
 
-        forward.defvjp(lambda *arrays: (forward(*arrays), arrays), backward)
-        return forward(*map(jnp.atleast_1d, arrays))
-
-    return _named_like(fn, operator)
+    return as_operator(fn, out_dtypes, run)
 
 
-def _row_gradients(
-    fn: Callable[..., Array], arrays: Sequence[Array], d_out: Array, shape: tuple[int, ...], name: str
-) -> tuple[Array | None, ...]:
-    floats = [n for n, x in enumerate(arrays) if is_float(x)]
-
-    def body(row: Row, d_out_tile: Array, *tiles: Array) -> list[Array]:
-        seed, *stretched = jnp.broadcast_arrays(d_out_tile, *tiles)
-        if d_out.shape != shape:  # one value for each row: its elements share the gradient
-            seed = seed / row.size
-        spread = Row(row.size, functools.partial(_spread_reduction, row, seed.shape))
-        gradients = jax.vjp(lambda *xs: jnp.broadcast_to(fn(spread, *xs), seed.shape), *stretched)[1](seed)
-        return [gradients[n] for n in floats]
-
-    outputs = [like(x) if x.shape == shape else ShapeDtypeStruct(shape, jnp.float32) for x in arrays]
-    results = map_rows(body, d_out, *arrays, axes=[-1], outputs=[outputs[n] for n in floats], name=name)
-    gradients = {
-        n: dx if arrays[n].shape == shape else sum_like(arrays[n], lambda dx: dx, dx, name=f"{name}_sum")
-        for n, dx in zip(floats, results, strict=True)
-    }
-    return tuple(gradients.get(n) for n in range(len(arrays)))
-
-
-def _spread_reduction(row: Row, tile: tuple[int, ...], how: Reduction, x: Array) -> Array:
-    """A reduction whose result fills the tile, and whose gradient is a reduction along the row again.
-
-    Left to itself, JAX would sum the gradient over one tile, padding included, and not over the row.
-    """
-
-    @jax.custom_vjp
-    def reduce(x: Array) -> Array:
-        return jnp.broadcast_to(row.reduce(how, x), tile)
-
-    def saving(x: Array) -> Any:
-        result = jnp.broadcast_to(row.reduce(how, x), tile)
-        if how is SUM:
-            return result, None
-        # The compiler may compute x twice and round it differently, so a tie is anything within rounding.
-        rounding = 2**-21 * row.max(jnp.where(jnp.abs(x) < jnp.inf, jnp.abs(x), 0))
-        return result, ((x == result) | (jnp.abs(x - result) <= rounding)).astype(jnp.float32)
-
-    def backward(is_extreme: Array | None, gradient: Array) -> tuple[Array]:
-        share = 1 if is_extreme is None else is_extreme / row.sum(is_extreme)
-        return (jnp.broadcast_to(row.sum(gradient) * share, tile),)
-
-    reduce.defvjp(saving, backward)
-    return reduce(jnp.broadcast_to(x, tile).astype(jnp.float32))
-
-
-def gemm(epilogue: Callable[..., Array]) -> Callable[..., Array]:
+def gemm(epilogue: Callable[..., Any] | None = None, *, out_dtypes: Any = None) -> Callable[..., Any]:
     """Make a matrix product that applies your function to each finished tile, before it leaves the chip.
 
     Args:
-        epilogue: Gets a float32 tile of the product, then a tile of each extra array. It is elementwise.
+        epilogue: Gets a float32 tile of the product, then a tile of each extra array. It is elementwise,
+            and gives a tile or a tuple of them.
+        out_dtypes: As for `zoo.elementwise`.
 
     Returns:
-        A differentiable function `(a, b, *extras)`, for `a` [..., m, k], `b` [..., k, n], and extras that
-        broadcast to the product. Its backward pass computes the product again and does not keep it.
+        A differentiable function `(a, b, *extras, **options)`, for `a` [..., m, k] and `b` [..., k, n]. The
+        extras are numbers, or arrays that broadcast to the product. Its backward pass computes the product
+        again and does not keep it.
 
     Examples:
         >>> @zoo.gemm
@@ -159,74 +120,48 @@ def gemm(epilogue: Callable[..., Array]) -> Callable[..., Array]:
         >>> dense_relu(jnp.ones((1, 3)), jnp.ones((3, 2)), jnp.array([1.0, -5.0]))
         Array([[4., 0.]], dtype=float32)
     """
-    name = _name(epilogue)
+    if epilogue is None:
+        return functools.partial(gemm, out_dtypes=out_dtypes)
 
-    @jax.custom_vjp
-    def forward(a: Array, b: Array, *extras: Array) -> Array:
-        return multiply_tiles(a, b, *extras, epilogue=epilogue, name=name)
+    def run(call: Binding) -> Any:
+        _check_factors(call)
+        a, b, *extras = call.arrays.values()
+        dtypes = call.dtypes(call.trace([_probe(x) for x in (a, *extras)]))
+        # Tuned tiles are stored under a launcher's arguments, so the default type is not spelled out.
+        options = {} if isinstance(dtypes, jnp.dtype) and dtypes == a.dtype else {"dtype": dtypes}
 
-    def backward(saved: Sequence[Array], d_out: Array) -> tuple[Array | None, ...]:
-        a, b, *extras = saved
-        product = multiply_tiles(a, b, dtype=jnp.float32, name=f"{name}_backward_product")
-        d_product, *d_extras = elementwise_gradients(
-            epilogue, [product, *extras], d_out, name=f"{name}_backward"
+        def backward(saved: Sequence[Array], d_out: Any) -> tuple[Array | None, ...]:
+            (a, b, *extras), name = saved, f"{call.name}_backward"
+            product = multiply_tiles(a, b, dtype=jnp.float32, name=f"{name}_product")
+            d_product, *d_extras = elementwise_gradients(call.fn, [product, *extras], d_out, name=name)
+            d_factors = (None, None) if d_product is None else product_gradients(a, b, d_product, name=name)
+            return *d_factors, *d_extras
+
+        def forward(*arrays: Array) -> Any:
+            return multiply_tiles(*arrays, epilogue=call.fn, name=call.name, **options)
+
+        return differentiable(forward, backward, [a, b, *extras])
+
+    return as_operator(epilogue, out_dtypes, run)
+
+
+def _probe(array: Array, tile: tuple[int, int] = _TILE) -> ShapeDtypeStruct:
+    return ShapeDtypeStruct(tile if array.ndim else (1, 1), array.dtype)
+
+
+def _common_shape(call: Binding) -> tuple[int, ...]:
+    return arguments.broadcast(what="The shapes of", **{name: x.shape for name, x in call.arrays.items()})
+
+
+def _check_factors(call: Binding) -> None:
+    if "argument 1" not in call.arrays:
+        raise TypeError(f"{call.name} needs the two matrices a and b, but got fewer.")
+    a, b, *extras = call.arrays.values()
+    arguments.floats(a=a, b=b)
+    if a.ndim < 2 or b.ndim < 2 or a.shape[-1] != b.shape[-2]:
+        raise ValueError(
+            f"{call.name} needs a [..., m, k] and b [..., k, n], but got shapes {a.shape} and {b.shape}."
         )
-        assert d_product is not None
-        return *product_gradients(a, b, d_product, name=f"{name}_backward"), *d_extras
-
-    forward.defvjp(lambda *arrays: (forward(*arrays), arrays), backward)
-
-    def operator(a: Array, b: Array, *extras: Array) -> Array:
-        arguments.floats(a=a, b=b)
-        if a.ndim < 2 or b.ndim < 2 or a.shape[-1] != b.shape[-2]:
-            raise ValueError(
-                f"{name} needs a [..., m, k] and b [..., k, n], but got shapes {a.shape} and {b.shape}."
-            )
-        stack = arguments.broadcast(a=a.shape[:-2], b=b.shape[:-2], what="The leading axes of")
-        for n, extra in enumerate(extras):
-            arguments.array(f"extra {n}", extra)
-            arguments.broadcasts_to(f"extra {n}", extra.shape, (*stack, a.shape[-2], b.shape[-1]))
-        _one_tile(_result_shape(epilogue, [(2, 4)] * (1 + len(extras)), [a, *extras]))
-        return forward(*vary_together((a, b, *extras)))
-
-    return _named_like(epilogue, operator)
-
-
-def _name(fn: Callable[..., Any]) -> str:
-    return getattr(fn, "__name__", "custom").strip("<>")
-
-
-def _named_like(fn: Callable[..., Any], operator: Callable[..., Any]) -> Callable[..., Any]:
-    operator.__name__ = operator.__qualname__ = _name(fn)
-    operator.__doc__, operator.__module__ = fn.__doc__, getattr(fn, "__module__", None) or __name__
-    return jitted(operator)
-
-
-def _check_arrays(arrays: Sequence[Array]) -> tuple[int, ...]:
-    """The shape that the arrays broadcast to."""
-    if not arrays:
-        raise TypeError("The operator needs at least one array, but got none.")
-    named = {f"argument {n}": x for n, x in enumerate(arrays)}
-    for name, x in named.items():
-        arguments.array(name, x)
-    arguments.floats(**{"argument 0": arrays[0]})
-    return arguments.broadcast(what="The shapes of", **{name: x.shape for name, x in named.items()})
-
-
-def _result_shape(fn: Callable[..., Any], tiles: Sequence[tuple[int, int]], arrays: Sequence[Array]) -> Any:
-    """Trace a user's function on small tiles. Refuse one whose answer would depend on where tiles are cut."""
-    probes = [ShapeDtypeStruct(tile, x.dtype) for tile, x in zip(tiles, arrays, strict=True)]
-    jaxpr, result = jax.make_jaxpr(lambda *xs: fn(*map(widen, xs)), return_shape=True)(*probes)
-    for name in (equation.primitive.name for equation in equations(jaxpr.jaxpr)):
-        if _MIXES_POSITIONS.fullmatch(name):
-            raise ValueError(
-                f"The function sees one tile at a time, so it must not slice or reduce, but it uses {name}. "
-                "To reduce along rows, use zoo.rowwise and its row.sum, row.mean, row.max and row.min."
-            )
-    return result
-
-
-def _one_tile(result: Any) -> tuple[int, ...]:
-    if not isinstance(result, ShapeDtypeStruct):
-        raise ValueError(f"The function must give one tile, but gave {result}.")
-    return result.shape
+    stack = arguments.broadcast(a=a.shape[:-2], b=b.shape[:-2], what="The leading axes of")
+    for n, extra in enumerate(extras):
+        arguments.broadcasts_to(f"extra {n}", extra.shape, (*stack, a.shape[-2], b.shape[-1]))

@@ -10,11 +10,12 @@ from jax import Array, ShapeDtypeStruct
 from jax.experimental.pallas import tpu as pltpu
 
 from zoo.core.call import pallas_call, tiled
-from zoo.core.operands import is_float, like, vary_together
+from zoo.core.operands import is_float, like
 from zoo.core.target import Target
 from zoo.core.tiles import store, widen
 from zoo.templates.broadcasting import Layout, broadcast_spec, load_all
-from zoo.templates.reduce import sum_like
+from zoo.templates.gradients import differentiable, pull_back, seeds
+from zoo.templates.reduce import reduce_tiles, sum_like
 
 
 @tiled
@@ -53,29 +54,57 @@ def map_tiles(
 
 
 def apply_elementwise(
-    fn: Callable[..., Any], *arrays: Array, name: str, gradient: Callable[..., Sequence[Array]] | None = None
+    fn: Callable[..., Any],
+    *arrays: Array,
+    name: str,
+    gradient: Callable[..., Sequence[Array]] | None = None,
+    dtypes: Any = None,
 ) -> Any:
     """Apply `fn` to arrays that broadcast together, with a backward kernel too.
 
     Args:
-        fn: From a tile of each array, one tile or a tuple of them. Results take the first array's type.
+        fn: From a tile of each array, one tile or a tuple of them.
         arrays: Integer and boolean ones get no gradient.
         name: The kernel's name.
         gradient: From the result's gradient and a tile of each array, a gradient for each array.
             Without it, JAX differentiates `fn` inside the kernel.
+        dtypes: The type of each result, by default the first array's.
     """
     shape = jnp.broadcast_shapes(*(x.shape for x in arrays))
     probes = [ShapeDtypeStruct((1, 1), x.dtype) for x in arrays]
     results, structure = jax.tree.flatten(jax.eval_shape(lambda *tiles: fn(*map(widen, tiles)), *probes))
-    outputs = [ShapeDtypeStruct(shape, arrays[0].dtype)] * len(results)
+    outputs = [
+        ShapeDtypeStruct(shape, t) for t in jax.tree.leaves(dtypes) or [arrays[0].dtype] * len(results)
+    ]
 
     def forward(*arrays: Array) -> Any:
         return jax.tree.unflatten(structure, map_tiles(fn, *arrays, outputs=outputs, name=name))
 
     backward = functools.partial(elementwise_gradients, fn, name=f"{name}_backward", gradient=gradient)
-    differentiable = jax.custom_vjp(forward)
-    differentiable.defvjp(lambda *arrays: (forward(*arrays), arrays), backward)
-    return differentiable(*vary_together(arrays))
+    return differentiable(forward, backward, arrays)
+
+
+def sum_elementwise(
+    fn: Callable[..., Array], *arrays: Array, axes: Sequence[int], name: str, dtype: Any, divisor: int = 1
+) -> Array:
+    """The sum of `fn(*arrays)` over `axes`, which stay with size 1, with backward kernels too.
+
+    The terms never leave the chip. Each gradient has a kernel of its own, so that XLA can drop those that
+    nobody asked for, such as that of a loss's target.
+    """
+
+    def forward(*arrays: Array) -> Array:
+        return reduce_tiles(fn, *arrays, axes=axes, finish=lambda s: s / divisor, dtype=dtype, name=name)
+
+    def backward(arrays: Sequence[Array], d_out: Array) -> tuple[Array | None, ...]:
+        def of(n: int) -> Array | None:
+            return elementwise_gradients(
+                lambda *tiles: fn(*tiles) / divisor, arrays, d_out, name=f"{name}_backward", wanted=[n]
+            )[n]
+
+        return tuple(map(of, range(len(arrays))))
+
+    return differentiable(forward, backward, arrays)
 
 
 def elementwise_gradients(
@@ -85,21 +114,23 @@ def elementwise_gradients(
     *,
     name: str,
     gradient: Callable[..., Sequence[Array]] | None = None,
+    wanted: Sequence[int] | None = None,
 ) -> tuple[Array | None, ...]:
-    """The backward kernels of `apply_elementwise`. An array that was broadcast gets a sum."""
-    d_outs, structure = jax.tree.flatten(d_out)
+    """The backward kernels, for all arrays or the `wanted` ones. An array that was broadcast gets a sum."""
+    d_outs, shape = seeds(d_out), jnp.broadcast_shapes(*(x.shape for x in arrays))
 
     def tile_gradients(wanted: Sequence[int], *tiles: Array) -> list[Array]:
         # Stretching the tiles first keeps the sum for a broadcast array out of the derivative.
         stretched = jnp.broadcast_arrays(*tiles)
-        seed, xs = jax.tree.unflatten(structure, stretched[: len(d_outs)]), stretched[len(d_outs) :]
-        gradients = (
-            gradient(seed, *xs) if gradient else jax.vjp(lambda *xs: _in_float32(fn(*xs)), *xs)[1](seed)
-        )
+        dys, xs = stretched[: len(d_outs)], stretched[len(d_outs) :]
+        if gradient:
+            gradients = gradient(jax.tree.unflatten(jax.tree.structure(d_out), dys), *xs)
+        else:
+            gradients = pull_back(fn, xs, dys, d_out)
         return [gradients[n] for n in wanted]
 
-    floats = [n for n, x in enumerate(arrays) if is_float(x)]
-    whole = [n for n in floats if arrays[n].shape == d_outs[0].shape]
+    floats = [n for n in wanted or range(len(arrays)) if is_float(arrays[n]) and d_outs]
+    whole = [n for n in floats if arrays[n].shape == shape]
     gradients: dict[int, Array] = {}
     if whole:
         body = functools.partial(tile_gradients, whole)
@@ -109,7 +140,3 @@ def elementwise_gradients(
         one = functools.partial(lambda n, *tiles: tile_gradients([n], *tiles)[0], n)
         gradients[n] = sum_like(arrays[n], one, *d_outs, *arrays, name=f"{name}_sum")
     return tuple(gradients.get(n) for n in range(len(arrays)))
-
-
-def _in_float32(tiles: Any) -> Any:
-    return jax.tree.map(lambda tile: tile.astype(jnp.float32), tiles)

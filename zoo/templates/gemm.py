@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
 from jax.experimental import pallas as pl
@@ -32,16 +33,16 @@ def multiply_tiles(
     name: str,
     transpose_a: bool = False,
     transpose_b: bool = False,
-    epilogue: Callable[..., Array] | None = None,
+    epilogue: Callable[..., Any] | None = None,
     dtype: Any = None,
-) -> Array:
+) -> Any:
     """`epilogue(a @ b, *extras)` for stacks of matrices, with no gradient.
 
     Args:
         a: [..., m, k], or [..., k, m] with `transpose_a`.
         b: [..., k, n], or [..., n, k] with `transpose_b`. The leading axes of `a` and `b` broadcast.
         extras: Arrays that broadcast to the result. The epilogue gets their tiles in 32 bits.
-        dtype: The result's type, by default that of `a`.
+        dtype: The result's type, by default that of `a`. A tuple of types, if the epilogue gives several.
     """
     stack, dtype = jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2]), dtype or a.dtype
     a, b, *others = (lax.broadcast_to_rank(jnp.asarray(x), len(stack) + 2) for x in (a, b, *extras))
@@ -89,11 +90,14 @@ def multiply_tiles(
 
         @pl.when(s == k.count - 1)
         def _() -> None:
-            store(out_ref, epilogue(total_ref[...], *map(load, extra_refs)) if epilogue else total_ref[...])
+            tiles = epilogue(total_ref[...], *map(load, extra_refs)) if epilogue else total_ref[...]
+            jax.tree.map(store, out_ref, tiles)
 
+    out = jax.tree.map(lambda dtype: ShapeDtypeStruct((rows, columns), dtype), dtype)  # one, or several
+    out_spec = pl.BlockSpec((m.tile, n.tile), lambda i, j, s: (i, j))
     launch = pallas_call(
         matmul_kernel,
-        ShapeDtypeStruct((rows, columns), dtype),
+        [out],
         name=name,
         grid=(m.count, n.count, k.count),
         in_specs=[
@@ -101,11 +105,11 @@ def multiply_tiles(
             b_spec,
             [broadcast_spec(x, (m.tile, n.tile), lambda i, j, s: (i, j)) for x in others],
         ],
-        out_specs=pl.BlockSpec((m.tile, n.tile), lambda i, j, s: (i, j)),
+        out_specs=[jax.tree.map(lambda _: out_spec, out)],
         scratch_shapes=[pltpu.VMEM((m.tile, n.tile), jnp.float32)],
         compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel", "parallel", "arbitrary")),
     )
-    return for_each_matrix(launch, a, b, others)  # which adds the stack's axes to the front of the grid
+    return for_each_matrix(launch, a, b, others)[0]  # which adds the stack's axes to the front of the grid
 
 
 def _split_k(
@@ -141,13 +145,17 @@ def _split_k(
     )
 
 
-def _add_up(partial: Array, extras: Sequence[Array], epilogue: Any, dtype: Any, name: str) -> Array:
+def _add_up(partial: Array, extras: Sequence[Array], epilogue: Any, dtype: Any, name: str) -> Any:
     """From the partial products of `_split_k`, [..., parts, m, n], to the result."""
     total = sum_over(partial, [-3], dtype=jnp.float32 if epilogue else dtype, name=f"{name}_parts")
     total = total.squeeze(-3)
     if not epilogue:
         return total
-    return map_tiles(epilogue, total, *extras, outputs=[like(total, dtype)], name=f"{name}_epilogue")[0]
+    dtypes, structure = jax.tree.flatten(dtype)
+    outputs = [like(total, dtype) for dtype in dtypes]
+    return jax.tree.unflatten(
+        structure, map_tiles(epilogue, total, *extras, outputs=outputs, name=f"{name}_epilogue")
+    )
 
 
 def product_gradients(a: Array, b: Array, dc: Array, *, name: str) -> tuple[Array, Array]:

@@ -17,15 +17,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, ShapeDtypeStruct
+from jax import Array, ShapeDtypeStruct, lax
 from jax.experimental.pallas import tpu as pltpu
 
 from zoo.core.call import pallas_call, tiled
+from zoo.core.operands import is_float, like
 from zoo.core.target import Target
 from zoo.core.tiles import store, widen
 from zoo.templates.broadcasting import Layout, broadcast_spec, load_all
 from zoo.templates.elementwise import map_tiles
-from zoo.templates.reduce import MAX, MIN, SUM, Reduction, reduce_tiles
+from zoo.templates.gradients import differentiable, pull_back, seeds
+from zoo.templates.reduce import MAX, MIN, SUM, Reduction, reduce_tiles, sum_like
 
 
 class Row:
@@ -143,3 +145,60 @@ def _in_passes(
         values = map_tiles(body, *needed, *totals, outputs=[outputs[n] for n in chosen], name=name)
         results.update(zip(chosen, values, strict=True))
     return [results[n] for n in range(len(outputs))]
+
+
+def apply_rows(fn: Callable[..., Any], *arrays: Array, axes: Sequence[int], outputs: Any, name: str) -> Any:
+    """`map_rows`, with a backward kernel too. `outputs` is one output or a tuple of them, as `fn` gives."""
+    leaves, structure = jax.tree.flatten(outputs)
+
+    def forward(*arrays: Array) -> Any:
+        return jax.tree.unflatten(structure, map_rows(fn, *arrays, axes=axes, outputs=leaves, name=name))
+
+    return differentiable(forward, functools.partial(_row_gradients, fn, axes, f"{name}_backward"), arrays)
+
+
+def _row_gradients(
+    fn: Callable[..., Any], axes: Sequence[int], name: str, arrays: Sequence[Array], d_out: Any
+) -> tuple[Array | None, ...]:
+    d_outs, shape = seeds(d_out), jnp.broadcast_shapes(*(x.shape for x in arrays))
+    floats = [n for n, x in enumerate(arrays) if is_float(x)]
+    if not d_outs or not floats:
+        return (None,) * len(arrays)
+
+    def body(row: Row, *tiles: Array) -> list[Array]:
+        stretched = jnp.broadcast_arrays(*tiles)
+        # Where an output has one value for each row, the row's elements share its gradient.
+        dys = [t if dy.shape == shape else t / row.size for t, dy in zip(stretched, d_outs, strict=False)]
+        spread = Row(row.size, functools.partial(_spread_reduction, row, dys[0].shape))
+        gradients = pull_back(functools.partial(fn, spread), stretched[len(dys) :], dys, d_out)
+        return [gradients[n] for n in floats]
+
+    outputs = [like(x) if x.shape == shape else ShapeDtypeStruct(shape, jnp.float32) for x in arrays]
+    results = map_rows(body, *d_outs, *arrays, axes=axes, outputs=[outputs[n] for n in floats], name=name)
+    gradients = {
+        n: dx if arrays[n].shape == shape else sum_like(arrays[n], lambda dx: dx, dx, name=f"{name}_sum")
+        for n, dx in zip(floats, results, strict=True)
+    }
+    return tuple(gradients.get(n) for n in range(len(arrays)))
+
+
+def _spread_reduction(row: Row, tile: tuple[int, ...], how: Reduction, x: Array) -> Array:
+    """A reduction whose result fills the tile, and whose gradient is a reduction along the row again.
+
+    Left to itself, JAX would sum the gradient over one tile, padding included, and not over the row.
+    """
+    x = jnp.broadcast_to(x, tile).astype(jnp.float32)
+    result = jnp.broadcast_to(row.reduce(how, lax.stop_gradient(x)), tile)
+
+    def backward(saved: tuple[Array, Array], gradient: Array) -> tuple[Array, None]:
+        (x, result), total = saved, row.sum(gradient)
+        if how is SUM:
+            return jnp.broadcast_to(total, tile), None
+        # The compiler may compute x twice and round it differently, so a tie is anything within rounding.
+        rounding = 2**-21 * row.max(jnp.where(jnp.abs(x) < jnp.inf, jnp.abs(x), 0))
+        is_extreme = ((x == result) | (jnp.abs(x - result) <= rounding)).astype(jnp.float32)
+        return total * (is_extreme / row.sum(is_extreme)), None
+
+    with_gradient = jax.custom_vjp(lambda x, result: result)
+    with_gradient.defvjp(lambda x, result: (result, (x, result)), backward)
+    return with_gradient(x, result)

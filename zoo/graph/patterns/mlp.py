@@ -113,7 +113,8 @@ def _gemm(result: View, product: View, bias: View | None, activation: Activation
     def run(values: Values) -> Array:
         a, b = x.arranged(values, [rows, depth]), weight.arranged(values, [depth, columns])
         extras = [bias.arranged(values, [columns])] if bias else []
-        y = _kernel(activation)(*in_one_type(result.node, input=a, weight=b), *extras)
+        a, b = in_one_type(result.node, input=a, weight=b)
+        y = _kernel(activation)(a, b, *extras, out_dtypes=a.dtype)
         return result.restored(y, [rows, columns])
 
     parts = ["matmul", *(["bias"] if bias else []), *([activation.name] if activation else [])]
