@@ -135,7 +135,10 @@ def _put(code: Builder, out: Stored, index: Where, addend: Tile, total: Expressi
 
 def _packed(code: Builder, a: Tile, b: Tile, addend: Tile, out: Stored) -> None:
     (m, k), n = a.shape, b.shape[1]
-    height, width = code.machine.block[0], code.machine.block[1] * code.machine.lanes
+    (height, vectors), lanes = code.machine.block, code.machine.lanes
+    if n <= vectors // 2 * lanes:  # with so few sums, each addition would wait for the one before
+        height, vectors = _even(m, 2 * height, 1), pl.cdiv(n, lanes)
+    width = vectors * lanes
     # If all of `b` just about fits, the sums run to their end in registers, and `out` is touched only once.
     is_whole = k <= 3 * _DEPTH and k * n <= 1.25 * _PACKED
     most_columns = _even(n, n if is_whole else _PACKED // min(k, _DEPTH) // width * width, width)
