@@ -13,22 +13,27 @@ from zoo.ops.nn.adaptive_pool import adaptive_avg_pool2d, adaptive_max_pool2d
 from zoo.ops.nn.avg_pool import avg_pool1d, avg_pool2d, avg_pool3d
 from zoo.ops.nn.channel_norm import batch_norm, group_norm, instance_norm
 from zoo.ops.nn.conv import conv1d, conv2d, conv3d
-from zoo.ops.nn.conv_transpose import conv_transpose2d
+from zoo.ops.nn.conv_transpose import conv_transpose1d, conv_transpose2d
 from zoo.ops.nn.cross_entropy import cross_entropy
 from zoo.ops.nn.dropout import dropout
 from zoo.ops.nn.embedding import embedding
 from zoo.ops.nn.gelu import gelu
 from zoo.ops.nn.interpolate import interpolate
 from zoo.ops.nn.linear import linear
+from zoo.ops.nn.loss.nll import nll_loss
+from zoo.ops.nn.loss.probabilities import binary_cross_entropy_with_logits, kl_div
+from zoo.ops.nn.loss.regression import l1_loss, mse_loss, smooth_l1_loss
 from zoo.ops.nn.max_pool import max_pool1d, max_pool2d, max_pool3d
 from zoo.ops.nn.norm import layer_norm, rms_norm
-from zoo.ops.nn.pixel_shuffle import pixel_shuffle
+from zoo.ops.nn.normalize import cosine_similarity, normalize
+from zoo.ops.nn.pixel_shuffle import pixel_shuffle, pixel_unshuffle
 from zoo.ops.nn.relu import elu, hardswish, leaky_relu, relu
 from zoo.ops.nn.sigmoid import mish, sigmoid, softplus, tanh
 from zoo.ops.nn.silu import silu
 from zoo.ops.nn.softmax import log_softmax, softmax
 from zoo.ops.transformer.add_norm import add_layer_norm, add_rms_norm
 from zoo.ops.transformer.attention.jax_attention import dot_product_attention
+from zoo.ops.transformer.attention.linear import linear_attention
 from zoo.ops.transformer.attention.paged_attention import paged_attention
 from zoo.ops.transformer.attention.scaled_dot_product import scaled_dot_product_attention
 from zoo.ops.transformer.attention.write_pages import write_pages
@@ -68,13 +73,16 @@ __all__ = [
     "avg_pool2d",
     "avg_pool3d",
     "batch_norm",
+    "binary_cross_entropy_with_logits",
     "check",
     "compile",
     "config",
     "conv1d",
     "conv2d",
     "conv3d",
+    "conv_transpose1d",
     "conv_transpose2d",
+    "cosine_similarity",
     "cross_entropy",
     "cumsum",
     "dequantize",
@@ -92,9 +100,12 @@ __all__ = [
     "hardswish",
     "instance_norm",
     "interpolate",
+    "kl_div",
+    "l1_loss",
     "layer_norm",
     "leaky_relu",
     "linear",
+    "linear_attention",
     "linear_cross_entropy",
     "log_softmax",
     "logsumexp",
@@ -110,10 +121,14 @@ __all__ = [
     "moe_combine",
     "moe_dispatch",
     "moe_route",
+    "mse_loss",
+    "nll_loss",
+    "normalize",
     "operator",
     "paged_attention",
     "pallas_call",
     "pixel_shuffle",
+    "pixel_unshuffle",
     "profile",
     "quantize",
     "quantized_linear",
@@ -127,6 +142,7 @@ __all__ = [
     "scaled_dot_product_attention",
     "sigmoid",
     "silu",
+    "smooth_l1_loss",
     "softmax",
     "softplus",
     "source",

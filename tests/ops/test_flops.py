@@ -12,7 +12,8 @@ from zoo.core.registry import operators
 N = math.prod
 BY_FORMULA = {
     # Only copies.
-    **dict.fromkeys(["embedding", "moe_dispatch", "pixel_shuffle", "write_pages"], lambda *_: 0),
+    **dict.fromkeys(["embedding", "moe_dispatch", "write_pages"], lambda *_: 0),
+    **dict.fromkeys(["pixel_shuffle", "pixel_unshuffle"], lambda *_: 0),
     # Each element is compared or added once.
     **dict.fromkeys(["relu", "amax", "cumsum", "topk", "adaptive_avg_pool2d", "adaptive_max_pool2d"], N),
     "max_pool1d": N,  # windows that do not overlap
@@ -33,6 +34,8 @@ BY_FORMULA = {
     "ragged_dot": lambda lhs, rhs, sizes: 2 * lhs[0] * N(rhs[1:]),
     "all_to_all_ragged_dot": lambda lhs, rhs, sizes: 2 * N(lhs[:2]) * N(rhs[2:]),
     "moe": lambda x, router, *experts: 2 * x[0] * (N(router) + 2 * sum(N(w[1:]) for w in experts)),
+    # For each token and element of the state: decay 1, write 2 and read 2, and with beta another read.
+    "linear_attention": lambda q, k, v, *more: N(k) * v[-1] * (7 if len(more) > 1 else 5),
     "ring_attention": lambda q, k, v: 2 * 8 * (2048 * 2049 // 2) * (64 + 64),  # 8 causal heads
 }
 

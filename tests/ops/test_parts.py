@@ -26,9 +26,11 @@ def launches(op, case):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("op", [op for op in operators() if op.name != "cumsum"], ids=lambda op: op.name)
+@pytest.mark.parametrize(
+    "op", [op for op in operators() if op.name not in ("cumsum", "linear_attention")], ids=lambda op: op.name
+)
 def test_a_launch_that_reads_16_megabytes_starts_128_programs_on_a_gpu(op):
-    """A scan is left out: its steps must follow each other."""
+    """The scans are left out: their steps must follow each other."""
     with target.Target("gpu").pinned():
         found = [launch for case in op.cases.benchmarks for launch in launches(op, case)]
     assert found

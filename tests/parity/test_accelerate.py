@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -84,6 +85,16 @@ CALLS = {
     "max_pool3d": (nn.MaxPool3d(2), VOLUME),
     "interpolate": (nn.Upsample(scale_factor=2, mode="bilinear"), IMAGE),
     "pixel_shuffle": (nn.PixelShuffle(2), IMAGE),
+    "pixel_unshuffle": (nn.PixelUnshuffle(2), (2, 3, 4, 6)),
+    "conv_transpose1d": (nn.ConvTranspose1d(4, 2, 3, 2, 1, 1), LINE),
+    "normalize": (F.normalize, IMAGE),
+    "cosine_similarity": (nn.CosineSimilarity(2), IMAGE, IMAGE),
+    "mse_loss": (lambda x, t, w: F.mse_loss(x, t, weight=w.exp()), ROWS, ROWS, ROWS),
+    "l1_loss": (lambda x, t, w: F.l1_loss(x, t, weight=w.exp()), ROWS, ROWS, ROWS),
+    "smooth_l1_loss": (nn.SmoothL1Loss(reduction="sum", beta=0.5), ROWS, ROWS),
+    "kl_div": (nn.KLDivLoss(reduction="batchmean", log_target=True), ROWS, ROWS),
+    "binary_cross_entropy_with_logits": (nn.BCEWithLogitsLoss(pos_weight=torch.arange(6.0)), ROWS, ROWS),
+    "nll_loss": (lambda x: nn.NLLLoss(torch.arange(5.0))(x, LABELS), (3, 5)),
     "embedding": (lambda w: F.embedding(torch.tensor([[1, 0], [1, 3]]), w, padding_idx=0), (5, 6)),
     "cross_entropy": (lambda x: nn.CrossEntropyLoss(label_smoothing=0.1)(x, LABELS), (3, 5)),
     "linear_cross_entropy": (lambda x, w: F.linear_cross_entropy(x, w, LABELS), (3, 4), (5, 4)),
@@ -118,6 +129,31 @@ def test_an_input_may_change_in_place_where_pytorch_allows_it(name):
     except RuntimeError:
         pytest.skip("PyTorch's own backward pass reads it")
     assert agree(fn, *shapes, spoil=True).calls
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.binary_cross_entropy_with_logits],
+    ids=lambda f: f.__name__,
+)
+def test_a_loss_that_is_not_reduced_lies_in_memory_as_pytorchs_does(loss):
+    terms = functools.partial(loss, reduction="none")
+    assert agree(terms, ROWS, ROWS).calls == {loss.__name__: 1}
+    assert not agree(terms, ROWS, ROWS, layout=lambda x: x.mT.contiguous().mT).calls
+
+
+@pytest.mark.parametrize("loss", [F.mse_loss, F.l1_loss, F.binary_cross_entropy_with_logits])
+def test_a_loss_of_two_types_has_pytorchs_type(loss):
+    narrow, wide = torch.ones(3, dtype=torch.bfloat16), torch.zeros(3)
+    with accelerate() as report:
+        got = [loss(narrow, wide).dtype, loss(wide, narrow).dtype]
+    assert got == [loss(narrow, wide).dtype, loss(wide, narrow).dtype] and report.calls.total() == 2
+
+
+def test_l1_loss_keeps_its_weight_when_it_stays_with_pytorch_and_in_nested_blocks():
+    x, weight = torch.tensor([1.0, 5.0], dtype=torch.float64), torch.tensor([1.0, 0.0], dtype=torch.float64)
+    with accelerate(), accelerate() as report:
+        assert F.l1_loss(x, 0 * x, weight=weight).item() == 1 and not report.calls
 
 
 def test_a_frozen_layer_does_not_keep_its_input():

@@ -32,7 +32,7 @@ _RULES: dict[str, rules.Rule] = {
     **dict.fromkeys(
         ["conv2d", "conv_transpose2d", "pixel_shuffle", "avg_pool2d", "max_pool2d"], rules.image(4)
     ),
-    **dict.fromkeys(["adaptive_avg_pool2d", "adaptive_max_pool2d"], rules.image(4)),
+    **dict.fromkeys(["adaptive_avg_pool2d", "adaptive_max_pool2d", "pixel_unshuffle"], rules.image(4)),
     **dict.fromkeys(["conv3d", "max_pool3d"], rules.image(5)),
     **dict.fromkeys(["group_norm", "interpolate"], rules.image(4, 5)),
     "batch_norm": rules.with_statistics(rules.image(4, 5)),
@@ -41,7 +41,10 @@ _RULES: dict[str, rules.Rule] = {
     "log_softmax": rules.log_softmax,
     "scaled_dot_product_attention": rules.attention,
     "embedding": rules.embedding,
-    "cross_entropy": rules.cross_entropy,
+    **dict.fromkeys(["cross_entropy", "nll_loss"], rules.class_loss),
+    **dict.fromkeys(["mse_loss", "l1_loss", "smooth_l1_loss", "kl_div"], rules.loss_by_difference),
+    "binary_cross_entropy_with_logits": rules.binary_cross_entropy,
+    "normalize": rules.normalize,
     "linear_cross_entropy": rules.linear_cross_entropy,
 }
 _PRODUCTS = {

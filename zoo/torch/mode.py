@@ -9,6 +9,7 @@ import difflib
 import functools
 import inspect
 import os
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -72,6 +73,8 @@ class _Mode(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func is functional.l1_loss and "weight" not in kwargs:
+            kwargs = kwargs | {"weight": _lost_weight()}
         if function := FUNCTIONS.get(func):
             try:
                 result = self._on_kernel(function, args, kwargs)
@@ -103,6 +106,12 @@ class _Mode(TorchFunctionMode):
             return function.rule(kernel, **dict(zip(names, args, strict=False)), **kwargs)
         except (NotImplementedError, *refusals) as error:
             raise Stays(str(error)) from None
+
+
+def _lost_weight() -> torch.Tensor | None:
+    """The `weight` of the running `l1_loss`. PyTorch 2.13 does not pass it on to a mode."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    return next(f for f in frames if f.f_code is functional.l1_loss.__code__).f_locals["weight"]
 
 
 def _require_plain_eager(tensors: Sequence[torch.Tensor]) -> None:

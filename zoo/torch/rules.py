@@ -37,6 +37,10 @@ def _memory_order(x: Tensor) -> tuple[list[int], list[int]]:
     return order, sorted(range(x.ndim), key=order.__getitem__)
 
 
+def _laid_out_like(x: Tensor, out: Tensor) -> Tensor:
+    return out if x.is_contiguous() or out.shape != x.shape else torch.empty_like(x).copy_(out)
+
+
 def activation(kernel: Kernel, input: Tensor, inplace: bool = False, **given: Any) -> Tensor:
     if inplace:
         raise Stays("inplace=True, and a kernel writes new memory")
@@ -80,7 +84,7 @@ def attention(kernel: Kernel, query: Tensor, **given: Any) -> Tensor:
         out = _with_dropout(kernel, rate, query=query, **given)
     else:
         out = kernel(query=query, **given)
-    return out if query.is_contiguous() or out.shape != query.shape else torch.empty_like(query).copy_(out)
+    return _laid_out_like(query, out)
 
 
 def _with_dropout(kernel: Kernel, rate: float, **given: Any) -> Tensor:
@@ -131,10 +135,33 @@ def embedding(kernel: Kernel, input: Tensor, weight: Tensor, **given: Any) -> Te
     return kernel(input=input, weight=weight, **given)
 
 
-def cross_entropy(kernel: Kernel, input: Tensor, target: Tensor, **given: Any) -> Tensor:
+def class_loss(kernel: Kernel, input: Tensor, target: Tensor, **given: Any) -> Tensor:
     if not target.is_floating_point() and input.ndim:
         _require_indices(target[target != given["ignore_index"]], input.shape[min(1, input.ndim - 1)])
     return kernel(input=_spared(input), target=target, **given)
+
+
+def normalize(kernel: Kernel, input: Tensor, **given: Any) -> Tensor:
+    return _laid_out_like(input, kernel(input=input, **given))
+
+
+def loss(kernel: Kernel, **given: Any) -> Tensor:
+    if given["reduction"] == "none" and not all(
+        x.is_contiguous() for x in given.values() if torch.is_tensor(x)
+    ):
+        raise Stays("an argument is not contiguous, so PyTorch's result would not be either")
+    return kernel(**given)
+
+
+def loss_by_difference(kernel: Kernel, input: Tensor, target: Tensor, **given: Any) -> Tensor:
+    """A loss for whose gradient PyTorch may keep neither the input nor the target."""
+    if torch.is_grad_enabled() and (input.requires_grad or target.requires_grad):
+        input, target = input.clone(), target.clone()
+    return loss(kernel, input=input, target=target, **given)
+
+
+def binary_cross_entropy(kernel: Kernel, target: Tensor, **given: Any) -> Tensor:
+    return loss(kernel, target=target, **given).to(target.dtype)
 
 
 def linear_cross_entropy(kernel: Kernel, **given: Any) -> Tensor:

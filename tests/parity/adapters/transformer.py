@@ -43,3 +43,23 @@ def scaled_dot_product_attention(query, key, value, **options):
     if "attn_mask" in options:
         visible = torch.where(visible, options.pop("attn_mask"), -torch.inf)
     return F.scaled_dot_product_attention(query, key, value, attn_mask=visible, **options)
+
+
+def linear_attention(query, key, value, log_decay=None, beta=None, scale=None, **options):
+    """PyTorch has none, so this is the loop as one matrix for each token: S ← (I − β k kᵀ) D S + β k vᵀ."""
+    batch, heads, length, width = key.shape
+    state = options.get("initial_state", key.new_zeros(batch, heads, width, value.shape[-1]))
+    outs = [value.new_zeros(*query.shape[:2], 0, value.shape[-1])]
+    for t in range(length):
+        k, v = key[:, :, t, :, None], value[:, :, t, None, :]
+        keep = torch.eye(width, dtype=key.dtype)
+        if beta is not None:
+            keep, v = keep - beta[:, :, t, None, None] * k @ k.mT, beta[:, :, t, None, None] * v
+        if log_decay is not None:
+            keep = keep * log_decay[:, :, t].exp().reshape(
+                batch, heads, 1, width if log_decay.ndim == 4 else 1
+            )
+        state = keep @ state + k @ v
+        outs.append(query[:, :, t, None] @ state.repeat_interleave(query.shape[1] // heads, 1))
+    out = torch.cat(outs, 2) * (width**-0.5 if scale is None else scale)
+    return (out, state) if options.get("return_state") else out

@@ -19,3 +19,4 @@ conv1d, conv2d, conv3d = (_with_layout(getattr(F, f"conv{n}d"), n) for n in (1, 
 max_pool1d, max_pool2d, max_pool3d = (_with_layout(getattr(F, f"max_pool{n}d"), n) for n in (1, 2, 3))
 avg_pool1d, avg_pool2d, avg_pool3d = (_with_layout(getattr(F, f"avg_pool{n}d"), n) for n in (1, 2, 3))
 conv_transpose2d = _with_layout(F.conv_transpose2d, 2)
+conv_transpose1d = _with_layout(F.conv_transpose1d, 1)

@@ -31,7 +31,7 @@ from zoo.templates.rows import Row, map_rows
 Dims = int | Sequence[int] | None
 
 
-def _axes(input: Array, dim: Dims, axis: Dims) -> tuple[int, ...]:
+def chosen_axes(input: Array, dim: Dims, axis: Dims) -> tuple[int, ...]:
     """The axes to reduce, counted from the front. As in PyTorch, naming none means all."""
     dim = arguments.dim_or_axis(dim, axis)
     named = dim if isinstance(dim, tuple | list) else [] if dim is None else [dim]
@@ -51,7 +51,7 @@ def _reference(reduce: Callable[..., Array]) -> Callable[..., Array]:
         axis: Dims = None,
         keepdims: bool | None = None,
     ) -> Array:
-        return reduce(input, axis=_axes(input, dim, axis), keepdims=bool(keepdim or keepdims))
+        return reduce(input, axis=chosen_axes(input, dim, axis), keepdims=bool(keepdim or keepdims))
 
     return reference
 
@@ -163,7 +163,7 @@ def sum(
         Array([ 3., 12.], dtype=float32)
     """
     input = as_floats(input, dtype)
-    axes = _axes(input, dim, axis)
+    axes = chosen_axes(input, dim, axis)
     y = _sum_over("sum", input.shape, axes, 1, input)
     return y if arguments.keepdim_or_keepdims(keepdim, keepdims) else y.squeeze(axes)
 
@@ -196,7 +196,7 @@ def mean(
         Array([1.5, 5.5], dtype=float32)
     """
     input = as_floats(input, dtype)
-    axes = _axes(input, dim, axis)
+    axes = chosen_axes(input, dim, axis)
     y = _sum_over("mean", input.shape, axes, math.prod(input.shape[n] for n in axes), input)
     return y if arguments.keepdim_or_keepdims(keepdim, keepdims) else y.squeeze(axes)
 
@@ -228,7 +228,7 @@ def amax(
         Array([0. , 0.5, 0.5], dtype=float32)
     """
     arguments.floats(input=input)
-    axes = _axes(input, dim, axis)
+    axes = chosen_axes(input, dim, axis)
     if any(input.shape[n] == 0 for n in axes):
         raise ValueError(
             f"A maximum needs at least one element, but the axes {axes} of shape {input.shape} hold none. "
@@ -267,6 +267,6 @@ def logsumexp(
         1000.69
     """
     arguments.floats(input=input)
-    axes = _axes(input, dim, axis)
+    axes = chosen_axes(input, dim, axis)
     y = _logsumexp(axes, input)
     return y if arguments.keepdim_or_keepdims(keepdim, keepdims) else y.squeeze(axes)

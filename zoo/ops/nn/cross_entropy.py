@@ -28,7 +28,7 @@ from jaxtyping import Float, Int
 from zoo.core import arguments
 from zoo.core.call import pallas_call, tiled
 from zoo.core.jit import jitted
-from zoo.core.operands import is_array, like, reduced_shape, vary_together
+from zoo.core.operands import is_float, like, reduced_shape, vary_together
 from zoo.core.registry import operator, per_element
 from zoo.core.target import Target
 from zoo.ops.nn.cases import cross_entropy as cases
@@ -207,22 +207,26 @@ def _differentiable(loss: Loss, x: Array, labels: Array, index: Array, weight: A
 _differentiable.defvjp(_forward, _backward)
 
 
-@jitted
-def _cross_entropy(loss: Loss, input: Array, target: Array, weight: Array | None) -> Array:
-    """Lay every array out so that it broadcasts to [batch, classes, ...]."""
+def by_class(input: Array, target: Array, weight: Array | None) -> tuple[Array, Array, Array, Array]:
+    """Lay out the input, the target, the classes' numbers and their weights, so that they broadcast."""
     x = input[None] if input.ndim == 1 else input
     if _is_soft(target):
         labels = target.reshape(x.shape)
     else:
         labels = target.astype(jnp.int32).reshape(reduced_shape(x.shape, [1]))
-    per_class = (loss.classes,) + (1,) * (x.ndim - 2)
-    index = jnp.arange(loss.classes, dtype=jnp.int32).reshape(per_class)
+    per_class = (x.shape[1],) + (1,) * (x.ndim - 2)
+    index = jnp.arange(x.shape[1], dtype=jnp.int32).reshape(per_class)
     weight = jnp.ones((), jnp.float32) if weight is None else weight.reshape(per_class)
-    y = _differentiable(loss, *vary_together((x, labels, index, weight)))
-    return y.reshape(_without_classes(input.shape) if loss.reduction == "none" else ())
+    return vary_together((x, labels, index, weight))
 
 
-def _without_classes(shape: tuple[int, ...]) -> tuple[int, ...]:
+@jitted
+def _cross_entropy(loss: Loss, input: Array, target: Array, weight: Array | None) -> Array:
+    y = _differentiable(loss, *by_class(input, target, weight))
+    return y.reshape(without_classes(input.shape) if loss.reduction == "none" else ())
+
+
+def without_classes(shape: tuple[int, ...]) -> tuple[int, ...]:
     return shape[:1] + shape[2:] if len(shape) > 1 else ()
 
 
@@ -249,29 +253,44 @@ def check_class_indices(target: Array, classes: int, ignore_index: int) -> None:
     arguments.between("Targets", target, 0, classes - 1, fix, ignored=ignore_index)
 
 
-def _check_target(loss: Loss, input: Array, target: Array) -> None:
-    if is_array(target) and _is_soft(target):
-        arguments.floats(target=target)
-        if target.shape != input.shape:
-            raise ValueError(
-                f"A target of probabilities must have the input's shape, {input.shape}, but has shape "
-                f"{target.shape}. If it holds class indices, use target.astype(jnp.int32)."
-            )
-        if loss.ignore_index >= 0:
-            raise ValueError(
-                f"ignore_index needs a target of class indices, but got {loss.ignore_index} with "
-                "probabilities. To leave a row out, set its probabilities to 0."
-            )
-        return
+def class_count(input: Array, weight: Array | None) -> int:
+    """Require an input with at least one class, and a weight for each."""
+    arguments.floats(input=input)
+    arguments.optional_floats(weight=weight)
+    classes = input.shape[min(1, input.ndim - 1)] if input.ndim else 0
+    if classes == 0:
+        raise ValueError(
+            f"input must be [batch, classes, ...] or [classes], with at least one class, "
+            f"but has shape {input.shape}."
+        )
+    check_one_per_class(classes, weight=weight)
+    return classes
+
+
+def _check_soft_target(input: Array, target: Array, ignore_index: int) -> None:
+    arguments.floats(target=target)
+    if target.shape != input.shape:
+        raise ValueError(
+            f"A target of probabilities must have the input's shape, {input.shape}, but has shape "
+            f"{target.shape}. If it holds class indices, use target.astype(jnp.int32)."
+        )
+    if ignore_index >= 0:
+        raise ValueError(
+            f"ignore_index needs a target of class indices, but got {ignore_index} with "
+            "probabilities. To leave a row out, set its probabilities to 0."
+        )
+
+
+def check_class_target(input: Array, target: Array, ignore_index: int) -> None:
     arguments.integers("target", target)
-    rows = _without_classes(input.shape)
+    rows = without_classes(input.shape)
     if target.shape not in (rows, rows or (1,)):
         raise ValueError(
             f"A target of class indices must have shape {rows} for an input of shape {input.shape}, but has "
             f"shape {target.shape}. The classes are axis 1 of the input: if yours are last, pass "
             "input.reshape(-1, classes) and target.reshape(-1)."
         )
-    check_class_indices(target, loss.classes, loss.ignore_index)
+    check_class_indices(target, input.shape[min(1, input.ndim - 1)], ignore_index)
 
 
 @operator(
@@ -317,16 +336,8 @@ def cross_entropy(
         2.3026
     """
     arguments.not_built(size_average=size_average is not None, reduce=reduce is not None)
-    arguments.floats(input=input)
-    arguments.optional_floats(weight=weight)
-    smoothing = check_options(reduction, label_smoothing)
-    classes = input.shape[min(1, input.ndim - 1)] if input.ndim else 0
-    if classes == 0:
-        raise ValueError(
-            f"input must be [batch, classes, ...] or [classes], with at least one class, "
-            f"but has shape {input.shape}."
-        )
-    check_one_per_class(classes, weight=weight)
+    classes, smoothing = class_count(input, weight), check_options(reduction, label_smoothing)
     loss = Loss(classes, arguments.whole_number("ignore_index", ignore_index), reduction, smoothing)
-    _check_target(loss, input, target)
+    check_target = _check_soft_target if is_float(target) else check_class_target
+    check_target(input, target, loss.ignore_index)
     return _cross_entropy(loss, input, target, weight)

@@ -1,10 +1,10 @@
-"""Pixel shuffle: trade channels for resolution.
+"""Pixel shuffle and its inverse: trade channels for resolution, and back.
 
     y[c, h r + i, w r + j] = x[c r² + i r + j, h, w]
 
 There is no arithmetic. With the channels seen as (c, i, j), the operator only puts the axes in another
 order. A grid step reads the same tile of r² channels and weaves them into one tile that is r times as tall
-and as wide. The gradient is the same kernel with the two orders swapped.
+and as wide. The inverse is the same kernel with the two orders swapped, and each is the other's gradient.
 """
 
 import functools
@@ -34,6 +34,15 @@ def pixel_shuffle_reference(input: Array, upscale_factor: int, *, layout: str = 
     r = upscale_factor
     x = x.reshape(*batch, channels // r**2, r, r, h, w)
     y = jnp.einsum("...cijhw->...chiwj", x).reshape(*batch, channels // r**2, h * r, w * r)
+    return jnp.moveaxis(y, -3, -1) if layout.endswith("C") else y
+
+
+def pixel_unshuffle_reference(input: Array, downscale_factor: int, *, layout: str = "NCHW") -> Array:
+    x = jnp.moveaxis(input, -1, -3) if layout.endswith("C") else input
+    *batch, c, height, width = x.shape
+    r = downscale_factor
+    x = x.reshape(*batch, c, height // r, r, width // r, r)
+    y = jnp.einsum("...chiwj->...cijhw", x).reshape(*batch, c * r**2, height // r, width // r)
     return jnp.moveaxis(y, -3, -1) if layout.endswith("C") else y
 
 
@@ -71,7 +80,7 @@ def _move(target: Target, x: Array, r: int, undo: bool) -> Array:
     y = pallas_call(
         shuffle_kernel,
         ShapeDtypeStruct(out_shape, x.dtype),
-        name="pixel_shuffle_backward" if undo else "pixel_shuffle",
+        name="pixel_unshuffle" if undo else "pixel_shuffle",
         grid=tuple(axis.count for axis in (planes, rows, columns, square, square)),
         in_specs=[in_spec],
         out_specs=out_spec,
@@ -86,6 +95,14 @@ def _shuffle(r: int, undo: bool, x: Array) -> Array:
 
 
 _shuffle.defvjp(lambda *args: (_shuffle(*args), None), lambda r, undo, _, dy: (_shuffle(r, not undo, dy),))
+
+
+def _channels_first(input: Array, layout: str) -> Array:
+    arguments.floats(input=input)
+    channels_last = arguments.channels_last(layout, 2)
+    if input.ndim < 3:
+        raise ValueError(f"input must have channels, a height and a width, but has shape {input.shape}.")
+    return jnp.moveaxis(input, -1, -3) if channels_last else input
 
 
 @operator(
@@ -115,12 +132,8 @@ def pixel_shuffle(
         Array([[[0., 1.],
                 [2., 3.]]], dtype=float32)
     """
-    arguments.floats(input=input)
+    x = _channels_first(input, layout)
     r = arguments.whole_number("upscale_factor", upscale_factor, least=1)
-    channels_last = arguments.channels_last(layout, 2)
-    if input.ndim < 3:
-        raise ValueError(f"input must have channels, a height and a width, but has shape {input.shape}.")
-    x = jnp.moveaxis(input, -1, -3) if channels_last else input
     *batch, channels, h, w = x.shape
     if channels % r**2:
         raise ValueError(
@@ -129,4 +142,46 @@ def pixel_shuffle(
         )
     c = channels // r**2
     y = _shuffle(r, False, x.reshape(math.prod(batch) * c, r, r, h, w)).reshape(*batch, c, h * r, w * r)
-    return jnp.moveaxis(y, -3, -1) if channels_last else y
+    return jnp.moveaxis(y, -3, -1) if layout.endswith("C") else y
+
+
+@operator(
+    family="resampling",
+    reference=pixel_unshuffle_reference,
+    cases=cases.PIXEL_UNSHUFFLE,
+    flops=lambda *_, **__: 0,
+)
+@jitted
+def pixel_unshuffle(
+    input: Float[Array, "*batch channels height width"], downscale_factor: int, *, layout: str = "NCHW"
+) -> Float[Array, "*batch more_channels shorter narrower"]:
+    r"""Gather each square of r × r pixels into r² channels. This undoes `pixel_shuffle`.
+
+    $$y_{cr^2+ir+j,\ h,\ w} = x_{c,\ hr+i,\ wr+j}$$
+
+    Args:
+        input: [..., C, H r, W r].
+        downscale_factor: r.
+        layout: "NHWC" puts the channels last, in the input and the result. Their order is the same.
+
+    Returns:
+        [..., C r², H, W].
+
+    Differences from PyTorch:
+        An empty input gives that shape too. PyTorch leaves its shape as it is.
+
+    Examples:
+        >>> zoo.pixel_unshuffle(jnp.arange(4.0).reshape(1, 2, 2), 2).shape
+        (4, 1, 1)
+    """
+    x = _channels_first(input, layout)
+    r = arguments.whole_number("downscale_factor", downscale_factor, least=1)
+    *batch, c, height, width = x.shape
+    if height % r or width % r:
+        raise ValueError(
+            f"The height and the width must be multiples of downscale_factor = {r}, but an input of shape "
+            f"{input.shape} in layout {layout} has {height} and {width}. Crop or pad it."
+        )
+    y = _shuffle(r, True, x.reshape(math.prod(batch) * c, height, width))
+    y = y.reshape(*batch, c * r**2, height // r, width // r)
+    return jnp.moveaxis(y, -3, -1) if layout.endswith("C") else y

@@ -1,0 +1,1 @@
+"""Boundary cases and benchmark shapes, one file for each file of operators."""
