@@ -7,7 +7,7 @@ import jax
 import transformers
 import typer
 
-from benchmarks import frameworks, gpu, models, operators, report
+from benchmarks import everyday, frameworks, gpu, linear_attention, models, operators, report
 from benchmarks.measure import measure
 from recipes.cli import Command
 from zoo.cli.console import progress
@@ -30,7 +30,12 @@ def main(
 ) -> None:
     """Time the zoo beside PyTorch, llama.cpp, plain XLA and this machine's roofline."""
     old = report.read_ratios(compare) if compare else {}
-    every = gpu.ROWS if jax.default_backend() == "gpu" else operators.ROWS + models.ROWS + frameworks.ROWS
+    modules = (
+        [gpu]
+        if jax.default_backend() == "gpu"
+        else [operators, everyday, linear_attention, models, frameworks]
+    )
+    every = [row for module in modules for row in module.ROWS]
     rows = [row for row in every if any(word in f"{row.group}, {row.name}" for word in words or [""])]
     if not rows:
         raise ValueError(
