@@ -12,7 +12,8 @@ ROOT = Path(__file__).parent.parent
 SECTIONS = {
     "Recipes": "recipes/index recipes/generate recipes/batching recipes/serve recipes/quantization "
     "recipes/long recipes/classify recipes/train recipes/scale recipes/superres",
-    "Tools": "kernels tools/see tools/profile tools/fuse tools/tune tools/compile tools/new commands",
+    "Tools": "kernels templates tools/see tools/profile tools/fuse tools/tune tools/compile tools/new "
+    "commands",
     "Guides": "frameworks coming-from collectives accelerators performance "
     "troubleshooting limits glossary api",
     "Contributing": "architecture compiler gpu-compiler contributing/operators contributing/lessons",

@@ -126,7 +126,7 @@ def linear_attention(
     initial_state: Float[Array, "batch heads key_width value_width"] | None = None,
     return_state: bool = False,
 ) -> Any:
-    r"""Causal attention through a state of fixed size, in time and memory that grow with the length.
+    r"""Causal attention through a state of fixed size, in time and memory proportional to the length.
 
     $$S \leftarrow e^{g} S, \quad u = \beta \, (v - S^\top k), \quad S \leftarrow S + k u^\top, \quad
     o = \text{scale} \cdot S^\top q$$
@@ -142,8 +142,8 @@ def linear_attention(
     Args:
         query: [batch, heads, length, key width]. It may have a multiple of the key's heads: then neighbouring
             heads share a state, and each takes as long as if it had its own.
-        key: [batch, key heads, length, key width]. With `beta`, give keys a length of 1 with `zoo.normalize`,
-            or the state can grow without bound.
+        key: [batch, key heads, length, key width]. With `beta`, pass `zoo.normalize(key, dim=-1)`, or the
+            state can grow without bound.
         value: [batch, key heads, length, value width].
         log_decay: $g$, usually at most 0. [batch, key heads, length], or with the key's width as a last axis.
             However negative it is, nothing overflows: -inf empties the state, as at the start of a document.
@@ -157,8 +157,8 @@ def linear_attention(
         [batch, heads, length, value width], or that and the state.
 
     Padding:
-        A token whose key and log decay are 0 leaves the state as it is. Padding must be finite: a NaN or an
-        infinity in a value also reaches the earlier outputs of its chunk.
+        A token whose key and log decay are 0 leaves the state as it is. Padding must be finite: tokens are
+        taken in chunks, so a NaN or an infinity can also reach the outputs just before it.
 
     Examples:
         >>> ones, values = jnp.ones((1, 1, 3, 1)), jnp.array([1.0, 2.0, 4.0]).reshape(1, 1, 3, 1)

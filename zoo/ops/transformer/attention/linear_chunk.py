@@ -1,4 +1,4 @@
-"""Linear attention over one chunk of tokens, as matrix products (Yang and others, 2024 and 2025).
+"""Linear attention over one chunk of tokens, as matrix products (Yang and others, 2024).
 
 Unroll the loop from the state S at the chunk's start. Let d(s, t) be the decay from after token s up to
 token t, and d(t) that from the start. Then
