@@ -93,6 +93,21 @@ def test_rowwise_differentiates_around_a_reduction_that_has_no_gradient(max_tile
     assert report.comparisons
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("max_tile", [None, 8])
+@pytest.mark.parametrize(
+    "target", ["native", "runner", pytest.param("gpu-interpret", marks=pytest.mark.triton)]
+)
+def test_the_gradient_of_an_extreme_finds_it_beside_a_mask_and_despite_rounding(target, max_tile):
+    (x,), keep = random((40, 19)), np.arange(19) > 4
+    masked = zoo.rowwise(lambda row, x, keep: row.max(jnp.where(keep, x, -1e9)))
+    centred = zoo.rowwise(lambda row, x: row.min(x * 1.1 - row.mean(x) * 1.1))
+    with zoo.config(target=target, max_tile=max_tile):
+        got = jax.grad(lambda x: masked(x, keep).sum())(x), jax.grad(lambda x: centred(x).sum())(x)
+    np.testing.assert_array_equal(got[0], np.eye(19)[np.where(keep, x, -1e9).argmax(1)])
+    np.testing.assert_allclose(got[1], 1.1 * (np.eye(19)[x.argmin(1)] - 1 / 19), atol=1e-6)
+
+
 def adamw(p, g, m, v, lr, step, *, b1=0.9, b2=0.999, eps=1e-8, decay=0.01):
     m, v = b1 * m + (1 - b1) * g, b2 * v + (1 - b2) * g * g
     return p - lr * (m / (1 - b1**step) / (jnp.sqrt(v / (1 - b2**step)) + eps) + decay * p), m, v
@@ -221,8 +236,16 @@ NARROW, WIDE = jnp.ones((2, 2), jnp.bfloat16), jnp.ones((2, 2))
     ],
 )
 def test_without_out_dtypes_a_result_has_the_first_type_and_a_loss_gets_a_warning(op, args, named):
-    with pytest.warns(UserWarning, match=named):
+    with pytest.warns(UserWarning, match=named) as caught:
         assert {y.dtype for y in jax.tree.leaves(op(*args))} == {args[0].dtype}
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_arrays_by_keyword_keep_their_order_and_gemm_takes_its_matrices_so():
+    assert zoo.elementwise(lambda x, a: x + a)(x=WIDE, a=NARROW).dtype == jnp.float32
+    product = zoo.gemm(lambda product, b=0: product + b)
+    assert product(a=WIDE, b=WIDE)[0, 0] == product(WIDE, b=WIDE)[0, 0] == 2
+    assert product(WIDE, WIDE, b=1)[0, 0] == 3
 
 
 def test_no_warning_where_nothing_is_lost_or_the_user_has_chosen():
@@ -265,6 +288,8 @@ def test_bad_types_and_values_are_refused():
         zoo.elementwise(gated)(WIDE, WIDE, out_dtypes=jnp.complex64)
     with pytest.raises(TypeError, match="argument 1 must be a JAX or NumPy array or a number, but got list"):
         zoo.elementwise(gated)(WIDE, [1.0, 2.0])
+    with pytest.raises(ValueError, match="argument 1 must fit in int32"):
+        zoo.elementwise(gated)(WIDE, 2**31)
     with pytest.raises(TypeError, match="at least one array"):
         zoo.elementwise(gated)(1.0, 2.0)
     with pytest.raises(TypeError, match="two matrices"):

@@ -72,6 +72,7 @@ def test_a_target_that_is_no_class_is_refused_or_under_jit_gives_nan(target, red
     ("call", "error", "message"),
     [
         (lambda: zoo.mse_loss(X, X.T), ValueError, "input and target must broadcast"),
+        (lambda: zoo.mse_loss(X, X * 1j), TypeError, "target must be float32"),
         (lambda: zoo.mse_loss(X, 1.0), TypeError, "target must be a JAX or NumPy array"),
         (lambda: zoo.mse_loss(X, X, reduction="batchmean"), ValueError, "reduction must be one of"),
         (lambda: zoo.mse_loss(X, X, False), NotImplementedError, "size_average"),

@@ -156,6 +156,12 @@ def test_l1_loss_keeps_its_weight_when_it_stays_with_pytorch_and_in_nested_block
         assert F.l1_loss(x, 0 * x, weight=weight).item() == 1 and not report.calls
 
 
+def test_l1_loss_still_compiles():
+    with accelerate():
+        loss = torch.compile(lambda x: F.l1_loss(x, 3 * x), backend="eager", fullgraph=True)(torch.ones(2))
+    assert loss.item() == 2
+
+
 def test_a_frozen_layer_does_not_keep_its_input():
     layer = nn.Linear(6, 6).requires_grad_(False)
     assert agree(lambda x: x.add_(layer(x)), ROWS).calls == {"linear": 1}

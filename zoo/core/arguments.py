@@ -1,7 +1,10 @@
 """Checks on operators' arguments. Each message gives the rule, the value and the fix."""
 
+import itertools
 import numbers
 import sys
+import traceback
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,6 +30,13 @@ def not_from_torch(*values: Any) -> None:
                 "This takes JAX or NumPy arrays, but got a PyTorch tensor. "
                 "Import zoo.torch, and call zoo.torch.wrap(function) in the place of the function."
             ) from None
+
+
+def warn(message: str) -> None:
+    """Warn at the user's own line, however many of the zoo's and JAX's calls lie in between."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+    inner = itertools.takewhile(lambda module: module.partition(".")[0] in ("zoo", "jax"), modules)
+    warnings.warn(message, stacklevel=1 + len(list(inner)))
 
 
 def _dtype(name: str, value: Any) -> np.dtype:

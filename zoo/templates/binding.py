@@ -1,9 +1,8 @@
 """From a call of a user's operator to what a template needs: a function of tiles, arrays and result types."""
 
 import dataclasses
-import numbers
 import re
-import warnings
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -33,7 +32,7 @@ class Binding:
         name: The name of the user's function.
         fn: That function, taking a tile of each array by position.
         arrays: By the name that errors use. Those given by keyword come last, and numbers have become arrays.
-        given: The names of those that were no numbers.
+        given: The names of those that the user passed as arrays, and not as numbers.
         out_dtypes: As the user wrote it.
     """
 
@@ -43,10 +42,10 @@ class Binding:
     given: list[str]
     out_dtypes: Any
 
-    def trace(self, tiles: Sequence[ShapeDtypeStruct], *first: Any) -> Any:
-        """The shapes and types of `fn(*first, *tiles)`. Refuses a function that sees where tiles are cut."""
+    def trace(self, tiles: Sequence[ShapeDtypeStruct], *before: Any) -> Any:
+        """The shapes and types of `fn(*before, *tiles)`. A function that slices or reduces is refused."""
         try:
-            trace = jax.make_jaxpr(lambda *xs: self.fn(*first, *map(widen, xs)), return_shape=True)
+            trace = jax.make_jaxpr(lambda *xs: self.fn(*before, *map(widen, xs)), return_shape=True)
             jaxpr, results = trace(*tiles)
         except (jax.errors.ConcretizationTypeError, jax.errors.TracerIntegerConversionError) as error:
             raise TypeError(
@@ -92,6 +91,7 @@ class Binding:
 
     def _warn_of_changes(self, tiles: Sequence[ShapeDtypeStruct]) -> None:
         first, changed = self._first, []
+        # Tiles are float32, and each 16-bit type holds numbers that the other does not.
         # As in PyTorch, a scalar beside an array does not ask for a wider result.
         inputs = [self.arrays[name] for name in self.given]
         types = {x.dtype for x in inputs if is_float(x) and (x.ndim or not first.ndim)}
@@ -100,10 +100,9 @@ class Binding:
             if not is_float(tile) or (has_wider and tile.dtype != first.dtype):
                 changed.append(f"result {n} ({tile.dtype})")
         if changed:
-            warnings.warn(
+            arguments.warn(
                 f"{self.name} converts {', '.join(changed)} to {first.dtype}, the type of its first array. "
-                "Pass out_dtypes= with the type that you want for each result.",
-                stacklevel=1,
+                "Pass out_dtypes= with the type that you want for each result."
             )
 
 
@@ -118,8 +117,13 @@ def _checked(dtype: Any) -> np.dtype:
     return jnp.dtype(dtype)
 
 
-def as_operator(fn: Callable[..., Any], out_dtypes: Any, run: Callable[[Binding], Any]) -> Callable[..., Any]:
-    """An operator that is named like `fn`, binds each call, and hands it to `run`."""
+def as_operator(
+    fn: Callable[..., Any], out_dtypes: Any, run: Callable[[Binding], Any], leading: Sequence[str] = ()
+) -> Callable[..., Any]:
+    """An operator that is named like `fn`, binds each call, and hands it to `run`.
+
+    `leading` names the operator's own first arguments, which may come by position or by keyword.
+    """
     name = getattr(fn, "__name__", "custom").strip("<>")
 
     def bind(args: Sequence[Any], are_numbers: Sequence[bool], options: dict[str, Any], dtypes: Any) -> Any:
@@ -143,8 +147,10 @@ def as_operator(fn: Callable[..., Any], out_dtypes: Any, run: Callable[[Binding]
     compiled = jitted(bind)
 
     def operator(*args: Any, out_dtypes: Any = out_dtypes, **options: Any) -> Any:
+        args += tuple(options.pop(key) for key in leading[len(args) :] if key in options)
         arrays = [x if is_array(x) else _as_array(n, x) for n, x in enumerate(args)]
-        return compiled(arrays, [not is_array(x) for x in args], options, out_dtypes)
+        # JAX would sort a plain dictionary, and the first array's type is the default.
+        return compiled(arrays, [not is_array(x) for x in args], OrderedDict(options), out_dtypes)
 
     operator.__name__ = operator.__qualname__ = name
     operator.__doc__, operator.__module__ = fn.__doc__, getattr(fn, "__module__", None) or __name__
@@ -153,12 +159,12 @@ def as_operator(fn: Callable[..., Any], out_dtypes: Any, run: Callable[[Binding]
 
 def _as_array(position: int, number: Any) -> np.ndarray:
     """A number travels as an array, so that a new value needs no new kernel."""
-    if not isinstance(number, numbers.Real | np.generic) or isinstance(number, str):
+    if not isinstance(number, int | float | np.bool_ | np.integer | np.floating):
         arguments.not_from_torch(number)
         raise TypeError(
             f"argument {position} must be a JAX or NumPy array or a number, but got {type(number).__name__}. "
             "Use jnp.asarray, or pass an option by keyword."
         )
-    array = np.asarray(number)
-    narrow = {"f": np.float32, "i": np.int32}.get(array.dtype.kind)
-    return np.asarray(array.item(), narrow) if narrow else array
+    if isinstance(number, int) and not -(2**31) <= number < 2**31:
+        raise ValueError(f"argument {position} must fit in int32, but got {number}. Pass it as a float.")
+    return np.asarray(number, jax.dtypes.canonicalize_dtype(np.result_type(number)))

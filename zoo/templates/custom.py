@@ -30,8 +30,9 @@ def elementwise(fn: Callable[..., Any] | None = None, *, out_dtypes: Any = None)
 
     Returns:
         A function of arrays that broadcast together, and of numbers. A number given by position reaches
-        `fn` as a tile, so it may change from call to call. Any keyword that is no array is an *option*:
-        it reaches `fn` as it is, and each new value compiles a new kernel.
+        `fn` as a tile of float32 or int32, as under `jax.jit`, so it may change from call to call. Any
+        keyword that is no array is an *option*: it reaches `fn` as it is, and each new value compiles a
+        new kernel.
 
     Warns:
         UserWarning: Without `out_dtypes`, if a result that is no float is turned into one, or if results are
@@ -142,7 +143,7 @@ def gemm(epilogue: Callable[..., Any] | None = None, *, out_dtypes: Any = None) 
 
         return differentiable(forward, backward, [a, b, *extras])
 
-    return as_operator(epilogue, out_dtypes, run)
+    return as_operator(epilogue, out_dtypes, run, leading=("a", "b"))
 
 
 def _probe(array: Array, tile: tuple[int, int] = _TILE) -> ShapeDtypeStruct:

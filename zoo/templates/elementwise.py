@@ -14,7 +14,7 @@ from zoo.core.operands import is_float, like
 from zoo.core.target import Target
 from zoo.core.tiles import store, widen
 from zoo.templates.broadcasting import Layout, broadcast_spec, load_all
-from zoo.templates.gradients import differentiable, pull_back, seeds
+from zoo.templates.gradients import differentiable, float_gradients, pull_back
 from zoo.templates.reduce import reduce_tiles, sum_like
 
 
@@ -117,7 +117,7 @@ def elementwise_gradients(
     wanted: Sequence[int] | None = None,
 ) -> tuple[Array | None, ...]:
     """The backward kernels, for all arrays or the `wanted` ones. An array that was broadcast gets a sum."""
-    d_outs, shape = seeds(d_out), jnp.broadcast_shapes(*(x.shape for x in arrays))
+    d_outs, shape = float_gradients(d_out), jnp.broadcast_shapes(*(x.shape for x in arrays))
 
     def tile_gradients(wanted: Sequence[int], *tiles: Array) -> list[Array]:
         # Stretching the tiles first keeps the sum for a broadcast array out of the derivative.

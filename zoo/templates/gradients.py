@@ -17,16 +17,19 @@ def differentiable(forward: Callable[..., Any], backward: Callable[..., Any], ar
     return both(*vary_together(tuple(arrays)))
 
 
-def seeds(d_out: Any) -> list[Array]:
-    """The outputs' gradients. An integer or boolean output has none."""
+def float_gradients(d_out: Any) -> list[Array]:
+    """The gradients of the floating-point outputs. For any other output, JAX gives a placeholder."""
     return [dy for dy in jax.tree.leaves(d_out) if is_float(dy)]
 
 
 def pull_back(fn: Callable[..., Any], xs: Sequence[Array], dys: Sequence[Array], d_out: Any) -> Any:
-    """The gradients of the tiles `xs`, from a tile `dys` of each of `seeds(d_out)`. All have one shape."""
+    """The gradients of `fn`'s input tiles `xs`, from those of its floating-point output tiles, `dys`.
 
-    def with_seeds(*xs: Array) -> list[Array]:
+    All the tiles have one shape. `d_out` serves only to tell which outputs are stored as floats.
+    """
+
+    def float_outputs(*xs: Array) -> list[Array]:
         results = zip(jax.tree.leaves(fn(*xs)), jax.tree.leaves(d_out), strict=True)
         return [jnp.broadcast_to(y, dys[0].shape).astype(jnp.float32) for y, dy in results if is_float(dy)]
 
-    return jax.vjp(with_seeds, *xs)[1](list(dys))
+    return jax.vjp(float_outputs, *xs)[1](list(dys))

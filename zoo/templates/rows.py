@@ -26,7 +26,7 @@ from zoo.core.target import Target
 from zoo.core.tiles import store, widen
 from zoo.templates.broadcasting import Layout, broadcast_spec, load_all
 from zoo.templates.elementwise import map_tiles
-from zoo.templates.gradients import differentiable, pull_back, seeds
+from zoo.templates.gradients import differentiable, float_gradients, pull_back
 from zoo.templates.reduce import MAX, MIN, SUM, Reduction, reduce_tiles, sum_like
 
 
@@ -160,7 +160,7 @@ def apply_rows(fn: Callable[..., Any], *arrays: Array, axes: Sequence[int], outp
 def _row_gradients(
     fn: Callable[..., Any], axes: Sequence[int], name: str, arrays: Sequence[Array], d_out: Any
 ) -> tuple[Array | None, ...]:
-    d_outs, shape = seeds(d_out), jnp.broadcast_shapes(*(x.shape for x in arrays))
+    d_outs, shape = float_gradients(d_out), jnp.broadcast_shapes(*(x.shape for x in arrays))
     floats = [n for n, x in enumerate(arrays) if is_float(x)]
     if not d_outs or not floats:
         return (None,) * len(arrays)
@@ -195,7 +195,9 @@ def _spread_reduction(row: Row, tile: tuple[int, ...], how: Reduction, x: Array)
         if how is SUM:
             return jnp.broadcast_to(total, tile), None
         # The compiler may compute x twice and round it differently, so a tie is anything within rounding.
-        rounding = 2**-21 * row.max(jnp.where(jnp.abs(x) < jnp.inf, jnp.abs(x), 0))
+        # Values of another order altogether, such as a mask's -1e9, say nothing about that rounding.
+        is_comparable = jnp.abs(x) < 2**12 * (1 + jnp.abs(result))
+        rounding = 2**-21 * row.max(jnp.where(is_comparable, jnp.abs(x), 0))
         is_extreme = ((x == result) | (jnp.abs(x - result) <= rounding)).astype(jnp.float32)
         return total * (is_extreme / row.sum(is_extreme)), None
 

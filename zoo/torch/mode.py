@@ -73,7 +73,7 @@ class _Mode(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is functional.l1_loss and "weight" not in kwargs:
+        if func is functional.l1_loss and "weight" not in kwargs and not torch.compiler.is_compiling():
             kwargs = kwargs | {"weight": _lost_weight()}
         if function := FUNCTIONS.get(func):
             try:
@@ -104,7 +104,7 @@ class _Mode(TorchFunctionMode):
         kernel = self.own.get(name) or _kernel(name)
         try:
             return function.rule(kernel, **dict(zip(names, args, strict=False)), **kwargs)
-        except (NotImplementedError, *refusals) as error:
+        except (NotImplementedError, OverflowError, *refusals) as error:
             raise Stays(str(error)) from None
 
 

@@ -47,11 +47,12 @@ def cosine_similarity_reference(
 
 
 def _dim(dim: Any, axis: Any) -> Any:
+    """Whichever was given. A `dim` of 1 is the default."""
     return dim if axis is None else arguments.dim_or_axis(None if dim == 1 else dim, axis)
 
 
 def _at_least(length: Array, eps: float) -> Array:
-    """max(length, ε), through which the length's gradient passes either way, as in PyTorch's similarity."""
+    """max(length, ε), but with the gradient of the length even below ε. PyTorch's similarity does so."""
     return length + lax.stop_gradient(jnp.maximum(eps - length, 0))
 
 
@@ -69,7 +70,9 @@ def _length(row: Row, x: Array, p: float) -> Array:
         return row.sum(x != 0)
     magnitude = x * jnp.sign(x)  # whose slope at 0 is 0
     if math.isinf(p):
-        return row.max(magnitude) if p > 0 else row.min(magnitude)
+        # The mean of the ties, which share the gradient. `row.max` would count near ties too.
+        is_tie = magnitude == (row.max if p > 0 else row.min)(lax.stop_gradient(magnitude))
+        return row.sum(jnp.where(is_tie, magnitude, 0)) / row.sum(is_tie)
     return _power(row.sum(_power(magnitude, p)), 1 / p)
 
 
@@ -154,7 +157,8 @@ def cosine_similarity(
     arguments.floats(x1=x1)
     arguments.floats(x2=x2)
     shape = arguments.broadcast(x1=x1.shape, x2=x2.shape)
-    axes = (arguments.dimension(_dim(dim, axis), len(shape)),)[: len(shape)]
+    dim = arguments.dimension(_dim(dim, axis), len(shape))
+    axes = [dim] if shape else []
     if not (eps := arguments.number("eps", eps)) >= 0:
         raise ValueError(f"eps must be at least 0, but got {eps}.")
 

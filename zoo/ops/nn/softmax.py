@@ -13,7 +13,6 @@ maximum rises. The second kernel normalizes. The backward kernels are bodies on 
 
 import functools
 import math
-import warnings
 from typing import Any
 
 import jax
@@ -205,7 +204,7 @@ def _chosen_dim(input: Array, dim: int | None, axis: int | None) -> int:
     if dim is None:
         dim = 0 if input.ndim in (0, 1, 3) else 1
         if input.ndim > 2:
-            warnings.warn(f"No dim was given, so dim={dim} is used, as in PyTorch. Pass dim.", stacklevel=2)
+            arguments.warn(f"No dim was given, so dim={dim} is used, as in PyTorch. Pass dim.")
     return arguments.dimension(dim, input.ndim)
 
 

@@ -27,6 +27,7 @@ NORMALIZE = Cases(
         Case("negative p", uniform(5, 11, low=1, high=2), -1),
         Case("largest, with a tie", exactly([[1.0, -3.0, 3.0, 2.0], [0.0] * 4]), np.inf, eps=0.01),
         Case("smallest", uniform(5, 11, low=1, high=2), -np.inf),
+        Case("smallest, nearly a tie", exactly([[1.0, 1.0004, 1000.0]]), -np.inf),
         Case("large values", normal(5, 9, std=1e6)),
         Case("NaN stays in its row", exactly([[np.nan, 1.0], [3.0, 4.0]])),
         Case("bfloat16", normal(11, 19)).using(dtype="bfloat16"),

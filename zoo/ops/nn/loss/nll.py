@@ -42,6 +42,7 @@ def _nll_loss(input: Array, target: Array, weight: Array | None, ignore_index: i
     w = lax.stop_gradient(w)
 
     def at_target(value: Array, labels: Array, index: Array) -> Array:
+        """`value` where the class number `index` is the row's target. A target that is no class gives NaN."""
         is_ignored, is_class = labels == ignore_index, (labels >= 0) & (labels < x.shape[1])
         elsewhere = jnp.where(is_ignored | is_class, 0, jnp.nan).astype(jnp.float32)
         return jnp.where(jnp.where(is_ignored, -1, labels) == index, value, elsewhere)
@@ -54,10 +55,10 @@ def _nll_loss(input: Array, target: Array, weight: Array | None, ignore_index: i
         return losses.reshape(without_classes(input.shape))
     if reduction == "sum":
         return reduce_terms("nll_loss", term, x, labels, index, w, reduction="sum", dtype=x.dtype)
-    # Without weights, a row counts as 1 whichever its class is, so the classes need no visit.
-    shares = (w, labels, jnp.maximum(labels, 0) if weight is None else index)
-    weights = reduce_terms("nll_loss_weights", at_target, *shares, reduction="sum", dtype=jnp.float32)
-    return weighted_mean("nll_loss", term, x, labels, index, w, weights=weights, dtype=x.dtype)
+    # Without weights every class counts as 1, so each row is compared with its own target alone.
+    arrays = (w, labels, jnp.maximum(labels, 0) if weight is None else index)
+    total_weight = reduce_terms("nll_loss_weights", at_target, *arrays, reduction="sum", dtype=jnp.float32)
+    return weighted_mean("nll_loss", term, x, labels, index, w, total_weight=total_weight, dtype=x.dtype)
 
 
 @operator(family="loss", reference=nll_loss_reference, cases=cases.NLL_LOSS, flops=per_element(2))

@@ -6,6 +6,8 @@
 softplus(−x) = −log σ(x). It is computed as max(−x, 0) + log(1 + exp(−|x|)), which cannot overflow.
 """
 
+import math
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -52,7 +54,7 @@ def kl_div(
     Args:
         input: Logarithms of probabilities, as from `log_softmax`.
         target: Probabilities, in a shape that broadcasts with the input's. As in PyTorch, a 0 adds nothing
-            unless its input is -inf, and its own gradient is NaN.
+            unless its input is -inf, and the target's gradient there is NaN.
         size_average: Not built: PyTorch has replaced it with `reduction`.
         reduce: Not built: PyTorch has replaced it with `reduction`.
         reduction: `"none"`, `"sum"`, `"mean"` or `"batchmean"`. The last divides by the length of the input's
@@ -79,7 +81,7 @@ def kl_div(
     def term(x: Array, t: Array) -> Array:
         return jnp.exp(t) * (t - x) if log_target else jnp.where(t == 0, 0, t * jnp.log(t)) - t * x
 
-    count = (*input.shape, 1)[0] if reduction == "batchmean" else None
+    count = math.prod(input.shape[:1]) if reduction == "batchmean" else None
     dtype = jnp.promote_types(input.dtype, target.dtype)
     return reduce_terms("kl_div", term, input, target, reduction=reduction, dtype=dtype, count=count)
 

@@ -5,7 +5,6 @@ l1_loss          |e|
 smooth_l1_loss   e² / 2β  where |e| < β,  and elsewhere  |e| − β / 2
 """
 
-import warnings
 from collections.abc import Callable
 
 import jax.numpy as jnp
@@ -14,7 +13,6 @@ from jaxtyping import Float
 
 from zoo.core import arguments
 from zoo.core.jit import jitted
-from zoo.core.operands import is_float
 from zoo.core.registry import operator, per_element
 from zoo.ops.nn.loss.cases import regression as cases
 from zoo.ops.nn.loss.terms import check_reduction, reduce_terms, reduced_reference, weighted_mean
@@ -70,11 +68,13 @@ def _loss(
 ) -> Array:
     arguments.floats(input=x)
     arguments.array("target", target)
-    arguments.optional_floats(target=target if is_float(target) else None, weight=weight)
+    arguments.optional_floats(target=None if target.dtype.kind in "iub" else target, weight=weight)
     shape = arguments.broadcast(input=x.shape, target=target.shape)
     if target.shape != x.shape:
-        message = f"{name} broadcasts an input of shape {x.shape} and a target of {target.shape} to {shape}."
-        warnings.warn(f"{message} That is seldom meant: give them one shape.", stacklevel=1)
+        arguments.warn(
+            f"{name} broadcasts an input of shape {x.shape} and a target of {target.shape} to {shape}. "
+            "That is seldom meant: give them one shape."
+        )
     if weight is None:
         dtype = jnp.promote_types(x.dtype, target.dtype)
         return reduce_terms(name, lambda x, t: of_error(x - t), x, target, reduction=reduction, dtype=dtype)
@@ -87,8 +87,8 @@ def _loss(
     dtype = jnp.result_type(x.dtype, target.dtype, weight.dtype)
     if reduction != "mean":
         return reduce_terms(name, term, x, target, weight, reduction=reduction, dtype=dtype)
-    weights = reduce_terms(f"{name}_weights", lambda w: w, weight, reduction="sum", dtype=jnp.float32)
-    return weighted_mean(name, term, x, target, weight, weights=weights, dtype=dtype)
+    total_weight = reduce_terms(f"{name}_weights", lambda w: w, weight, reduction="sum", dtype=jnp.float32)
+    return weighted_mean(name, term, x, target, weight, total_weight=total_weight, dtype=dtype)
 
 
 @operator(family="loss", reference=mse_loss_reference, cases=cases.WEIGHTED, flops=per_element(3))

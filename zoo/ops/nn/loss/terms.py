@@ -39,10 +39,12 @@ def reduce_terms(
     return total.reshape(())
 
 
-def weighted_mean(name: str, term: Callable[..., Array], *arrays: Array, weights: Array, dtype: Any) -> Array:
-    """The sum of the terms over `weights`, the sum of their weights."""
+def weighted_mean(
+    name: str, term: Callable[..., Array], *arrays: Array, total_weight: Array, dtype: Any
+) -> Array:
+    """The sum of the terms, divided by the sum of their weights."""
     total = reduce_terms(name, term, *arrays, reduction="sum", dtype=jnp.float32)
-    return apply_elementwise(jnp.divide, total, weights, name=f"{name}_mean", dtypes=dtype)
+    return apply_elementwise(jnp.divide, total, total_weight, name=f"{name}_mean", dtypes=dtype)
 
 
 def check_reduction(size_average: None, reduce: None, reduction: str, *more: str) -> None:

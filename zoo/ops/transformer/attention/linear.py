@@ -141,7 +141,7 @@ def linear_attention(
 
     Args:
         query: [batch, heads, length, key width]. It may have a multiple of the key's heads: then neighbouring
-            heads share a state, and each takes as long as if it had its own.
+            heads share one state. That saves no time, because each of them computes the state again.
         key: [batch, key heads, length, key width]. With `beta`, pass `zoo.normalize(key, dim=-1)`, or the
             state can grow without bound.
         value: [batch, key heads, length, value width].
@@ -178,7 +178,7 @@ def linear_attention(
     if 0 in (length, *state_shape):
         out = jnp.zeros_like(query, shape=(*query.shape[:3], value.shape[-1]))
         state = jnp.zeros_like(key, shape=state_shape) if initial_state is None else initial_state
-    else:
+    else:  # the kernels take [batch, key heads, query heads for each or 1, rows, columns]
         x = jax.tree.map(lambda a: a.reshape(batch, heads, a.shape[1] // heads, length, -1), x)
         out, state = _attend(scale, *vary_together((x, jax.tree.map(lambda s: s[:, :, None], initial_state))))
         out, state = lax.collapse(out, 1, 3), state.reshape(state_shape)

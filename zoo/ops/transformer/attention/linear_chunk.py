@@ -24,11 +24,11 @@ from jax import Array, lax
 
 from zoo.core.tiles import dot
 
-_GONE = -1e3  # a log decay whose exponential is 0. Unlike -inf, it can be multiplied by 0.
+_LEAST_LOG_DECAY = -1e3  # its exponential is 0 already, and unlike -inf it can be multiplied by 0
 
 
 class Tokens(NamedTuple):
-    """What the tokens bring, as arrays, refs or tiles. A tile has a row for each token."""
+    """The inputs that have a row for each token: as arrays, refs or tiles."""
 
     q: Any  # None when only the state is wanted
     k: Any
@@ -40,7 +40,7 @@ class Tokens(NamedTuple):
 def through_chunk(state: Array, x: Tokens, scale: float) -> tuple[Any, Array]:
     """The chunk's outputs if it has queries, and the state after it."""
     t, s = _positions(len(x.k))
-    g = None if x.log_decay is None else jnp.maximum(x.log_decay, _GONE)
+    g = None if x.log_decay is None else jnp.maximum(x.log_decay, _LEAST_LOG_DECAY)
     since_start, until_end = (1.0, 1.0) if g is None else (_decay(s <= t, g), _decay(s > t, g))
     qk, kk = _scores([x.q, None if x.beta is None else x.k], x.k, g)
 
@@ -64,10 +64,11 @@ def _decay(spans: Array, g: Array) -> Array:
 
 
 def _over_halves(size: int, step: Callable[[Array, Array, Any], Any], start: Any) -> Any:
-    """Cut the chunk into halves, those into halves, and so on. One of the cuts is the first to part s from t.
+    """Cut the chunk into halves, those into halves, and so on, and run `step` for each length of a half.
 
-    For each length of a half, from 1 up, `step` gets that length, a mask of the pairs s < t that lie in the
-    two halves of one piece, and its own last result.
+    Any two tokens s < t are separated by exactly one of these cuts, at the highest bit in which s and t
+    differ, which is the highest bit of t ^ s. `step` gets the length, from 1 up, a mask of the pairs that
+    its cuts separate, and its own last result.
     """
 
     def at_level(level: Array, carried: Any) -> Any:
@@ -79,9 +80,10 @@ def _over_halves(size: int, step: Callable[[Array, Array, Any], Any], start: Any
 
 
 def _scores(lefts: Any, k: Array, g: Array | None) -> Any:
-    """For each x of `lefts`, the matrix of x[t] · d(s, t) k[s] where s ≤ t, and of 0 elsewhere."""
+    """For x = q and x = k in `lefts`, the matrix of x[t] · d(s, t) k[s] where s ≤ t, and of 0 elsewhere."""
     t, s = _positions(len(k))
     if g is None or g.shape[1] == 1:
+        # Column s of the right factor holds the tokens after s, and row t of the left picks those up to t.
         between = 1.0 if g is None else _decay(s <= t, jnp.where(s < t, g, 0))
         return jax.tree.map(lambda x: jnp.where(s <= t, dot(x, k, transpose_b=True) * between, 0), lefts)
     return jax.tree.map(
@@ -98,6 +100,7 @@ def _across_cuts(half: Array, pairs: Array, lefts: Any, k: Array, g: Array) -> A
     """
     t, s = _positions(len(k))
     is_same_half, is_before_cut = (t ^ s) < half, (t & half) == 0
+    # Row t marks the tokens between t and the cut: those after it, or past the cut those up to it.
     to_cut = _decay(is_same_half & (is_before_cut == (s > t)), g)
     return jax.tree.map(lambda x: jnp.where(pairs, dot(x * to_cut, k * to_cut, transpose_b=True), 0), lefts)
 

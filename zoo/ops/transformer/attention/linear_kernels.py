@@ -41,11 +41,11 @@ class Walk:
     def of(target: Target, x: Tokens, *, backward: bool = False) -> "Walk":
         # A longer chunk touches the state less often, but the work within it grows with its square, and
         # faster still with a decay for each feature. The backward pass also stores a state for each chunk.
-        shorter = 2 if x.log_decay is not None and x.log_decay.shape[-1] > 1 else 1
+        by_feature = x.log_decay is not None and x.log_decay.shape[-1] > 1
         tokens, values = target.tiles(
             {"tokens": x.k.shape[-2], "values": x.v.shape[-1]},
-            cpu=((32 if backward else 16) // shorter, 256),
-            tpu=(128 // shorter, 256),
+            cpu=((8 if by_feature else 16) * (2 if backward else 1), 256),
+            tpu=(64 if by_feature else 128, 256),
             gpu=(16, 32 if x.k.shape[-1] <= 64 else 16),
             matrix=True,
         )
@@ -58,12 +58,13 @@ class Walk:
         return self.tokens.count - 1 - step if self.reverse else step
 
     def spec(self, x: Any, *, by_token: bool = True, by_value: bool = False) -> pl.BlockSpec:
-        """A tile of tokens or all the rows, by a tile of the value's width or all the columns."""
+        """With `by_token` the rows are cut into chunks, and with `by_value` the columns into tiles."""
         rows = self.tokens.tile if by_token else x.shape[-2]
         columns = self.values.tile if by_value else x.shape[-1]
 
-        def index(b: Any, h: Any, g: Any, j: Any, step: Any) -> tuple[Any, ...]:
-            return b, h, g if x.shape[2] > 1 else 0, self.chunk(step) if by_token else 0, j if by_value else 0
+        def index(b: Any, h: Any, member: Any, j: Any, step: Any) -> tuple[Any, ...]:
+            member = member if x.shape[2] > 1 else 0  # of the group
+            return b, h, member, self.chunk(step) if by_token else 0, j if by_value else 0
 
         return pl.BlockSpec((None, None, None, rows, columns), index)
 
@@ -73,10 +74,10 @@ class Walk:
     def state_spec(self, state: Any) -> pl.BlockSpec | None:
         return None if state is None else self.spec(state, by_token=False, by_value=True)
 
-    def states_spec(self, states: Any) -> pl.BlockSpec:
-        """For [batch, key heads, chunks, key width, value width]."""
+    def history_spec(self, states: Any) -> pl.BlockSpec:
+        """For the states at all the chunks: [batch, key heads, chunks, key width, value width]."""
         block = (None, None, None, states.shape[-2], self.values.tile)
-        return pl.BlockSpec(block, lambda b, h, g, j, step: (b, h, self.chunk(step), 0, j))
+        return pl.BlockSpec(block, lambda b, h, _, j, step: (b, h, self.chunk(step), 0, j))
 
     def without_padding(self, tile: Array, *, by_token: bool = True, by_value: bool = False) -> Array:
         """Tokens that are all zeros leave the state as it is."""
@@ -137,7 +138,7 @@ def _states(walk: Walk, x: Tokens, initial: Array | None) -> Array:
         name="linear_attention_backward_states",
         grid=walk.grid(x.k),
         in_specs=[walk.specs(x), walk.state_spec(initial)],
-        out_specs=walk.states_spec(states),
+        out_specs=walk.history_spec(states),
         scratch_shapes=[pltpu.VMEM((x.k.shape[-1], walk.values.tile), jnp.float32)],
         compiler_params=_IN_ORDER,
     )(x, initial)
@@ -192,7 +193,7 @@ def linear_backward(
         grid=walk.grid(x.q),
         in_specs=[
             walk.specs(x),
-            walk.states_spec(states),
+            walk.history_spec(states),
             walk.spec(d_out, by_value=True),
             walk.state_spec(d_last),
         ],
