@@ -165,6 +165,7 @@ def _as_array(position: int, number: Any) -> np.ndarray:
             f"argument {position} must be a JAX or NumPy array or a number, but got {type(number).__name__}. "
             "Use jnp.asarray, or pass an option by keyword."
         )
-    if isinstance(number, int) and not -(2**31) <= number < 2**31:
+    dtype = {"f": np.float32, "b": np.bool_}.get(np.result_type(type(number)).kind, np.int32)
+    if dtype is np.int32 and not -(2**31) <= number < 2**31:
         raise ValueError(f"argument {position} must fit in int32, but got {number}. Pass it as a float.")
-    return np.asarray(number, jax.dtypes.canonicalize_dtype(np.result_type(number)))
+    return np.asarray(number, dtype)

@@ -111,7 +111,7 @@ class _Mode(TorchFunctionMode):
 def _lost_weight() -> torch.Tensor | None:
     """The `weight` of the running `l1_loss`. PyTorch 2.13 does not pass it on to a mode."""
     frames = (frame for frame, _ in traceback.walk_stack(None))
-    return next(f for f in frames if f.f_code is functional.l1_loss.__code__).f_locals["weight"]
+    return next((f.f_locals["weight"] for f in frames if f.f_code is functional.l1_loss.__code__), None)
 
 
 def _require_plain_eager(tensors: Sequence[torch.Tensor]) -> None:

@@ -146,9 +146,8 @@ def normalize(kernel: Kernel, input: Tensor, **given: Any) -> Tensor:
 
 
 def loss(kernel: Kernel, **given: Any) -> Tensor:
-    if given["reduction"] == "none" and not all(
-        x.is_contiguous() for x in given.values() if torch.is_tensor(x)
-    ):
+    is_contiguous = all(x.is_contiguous() for x in given.values() if torch.is_tensor(x))
+    if given["reduction"] == "none" and not is_contiguous:
         raise Stays("an argument is not contiguous, so PyTorch's result would not be either")
     return kernel(**given)
 

@@ -32,9 +32,8 @@ def kl_div_reference(
         terms = jnp.exp(target) * (target - input)
     else:
         terms = jax.scipy.special.xlogy(target, target) - target * input
-    return reduced_reference(terms, reduction) / (
-        len(input) if reduction == "batchmean" and input.ndim else 1
-    )
+    batch = len(input) if reduction == "batchmean" and input.ndim else 1
+    return reduced_reference(terms, reduction) / batch
 
 
 @operator(family="loss", reference=kl_div_reference, cases=cases.KL_DIV, flops=per_element(4))

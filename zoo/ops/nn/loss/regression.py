@@ -1,8 +1,10 @@
 """Losses of the error e = x − t between each element and its target.
 
-mse_loss         e²
-l1_loss          |e|
-smooth_l1_loss   e² / 2β  where |e| < β,  and elsewhere  |e| − β / 2
+    mse_loss         e²
+    l1_loss          |e|
+    smooth_l1_loss   e² / 2β  where |e| < β,  and elsewhere  |e| − β / 2
+
+Each is only a function of the error's tile. terms.py makes the kernels.
 """
 
 from collections.abc import Callable
