@@ -60,7 +60,7 @@ class Binding:
                     "row.min."
                 )
         if not jax.tree.leaves(results):
-            raise ValueError(f"{self.name} must give a tile or a tuple of them, but gave {results}.")
+            raise ValueError(f"{self.name} must give one tile or several, but gave {results}.")
         return results
 
     def dtypes(self, results: Any) -> Any:
