@@ -29,7 +29,11 @@ def all_to_all_ragged_dot(lhs, rhs, group_sizes, axis_name):
     return torch.stack(list(map(on_device, lhs, group_sizes)))
 
 
-def ring_attention(query, key, value, axis_name, segment_ids=None, **options):
+def ring_attention(query, key, value, axis_name, segment_ids=None, window=None, **options):
+    if window is not None:
+        (left, right), length = window, len(query) * query.shape[-2]
+        band = torch.ones(length, length, dtype=torch.bool).triu(-left)
+        options["attn_mask"] = band.tril(0 if options.pop("is_causal", False) else right)
     if segment_ids is not None:
         ids = torch.cat(list(segment_ids), -1)
         same = ids[..., None, :, None] == ids[..., None, None, :]

@@ -2,7 +2,9 @@ import torch
 import torch.nn.functional as F
 
 
-def paged_attention(query, key_pages, value_pages, block_table, lengths, q_offset=None, scale=None):
+def paged_attention(
+    query, key_pages, value_pages, block_table, lengths, q_offset=None, scale=None, window=None
+):
     """Each request alone, on its own tokens gathered from the pool."""
     pools = [x if torch.is_tensor(x) else x.values * x.scales for x in (key_pages, value_pages)]
     size, out = pools[0].shape[2], torch.zeros_like(query)
@@ -10,7 +12,8 @@ def paged_attention(query, key_pages, value_pages, block_table, lengths, q_offse
         t = torch.arange(length)
         k, v = (pool[block_table[r, t // size], :, t % size].transpose(0, 1) for pool in pools)
         first = length - query.shape[2] if q_offset is None else q_offset[r]
-        visible = t <= first + torch.arange(query.shape[2])[:, None]
+        behind = first + torch.arange(query.shape[2])[:, None] - t
+        visible = (behind >= 0) & (behind <= (window[0] if window else torch.inf))
         if visible.any():
             out[r] = F.scaled_dot_product_attention(query[r], k, v, visible, scale=scale, enable_gqa=True)
     return out

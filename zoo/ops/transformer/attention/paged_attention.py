@@ -31,7 +31,12 @@ from zoo.core.target import Target
 from zoo.core.tiles import dot, load, store
 from zoo.ops.transformer.attention.cases import paged as cases
 from zoo.ops.transformer.attention.flash import add_to_softmax, nearest, reciprocal, start_softmax
-from zoo.ops.transformer.attention.scaled_dot_product import attention_reference, check_heads
+from zoo.ops.transformer.attention.scaled_dot_product import (
+    Reach,
+    attention_reference,
+    check_heads,
+    window_bounds,
+)
 from zoo.ops.transformer.attention.write_pages import Pages, require_pages
 from zoo.ops.transformer.inference import without_gradient
 from zoo.ops.transformer.quantized.conversion import dequantize_reference
@@ -47,6 +52,7 @@ def paged_attention_reference(
     *,
     q_offset: Array | None = None,
     scale: float | None = None,
+    window: Reach | None = None,
 ) -> Array:
     def gathered(pages: Any) -> Array:
         pages = jnp.asarray(dequantize_reference(pages) if isinstance(pages, Quantized) else pages)
@@ -57,9 +63,13 @@ def paged_attention_reference(
 
     offsets = lengths - query.shape[2] if q_offset is None else q_offset
     k, v = gathered(key_pages), gathered(value_pages)
-    return attention_reference(
-        query, k, v, is_causal=True, scale=scale, enable_gqa=True, q_offset=offsets, kv_lengths=lengths
-    ).astype(query.dtype)
+    visible: dict[str, Any] = {
+        "is_causal": True,
+        "q_offset": offsets,
+        "kv_lengths": lengths,
+        "window": window,
+    }
+    return attention_reference(query, k, v, scale=scale, enable_gqa=True, **visible).astype(query.dtype)
 
 
 class _Tables(NamedTuple):
@@ -73,7 +83,15 @@ class _Tables(NamedTuple):
 
 @tiled
 def _attend(
-    target: Target, q: Array, k: Pages, v: Pages, tables: _Tables, *, group: int, scale: float
+    target: Target,
+    q: Array,
+    k: Pages,
+    v: Pages,
+    tables: _Tables,
+    *,
+    group: int,
+    scale: float,
+    left: int | None,
 ) -> Array:
     """q is [requests, key heads, rows, width], and row r belongs to query r // group."""
     (pool, _, page_size, width), columns = k.shape, tables.pages.size // len(q)
@@ -85,8 +103,14 @@ def _attend(
     (pages,) = target.tiles({"pages": columns}, cpu=(on_cpu,), tpu=(joined,), gpu=(1,))
     keys_per_step = pages.tile * page_size
 
+    def first_step(r: Array, i: Array, table_refs: _Tables) -> Array:
+        """For tile `i` of request `r`'s rows. The pages before its window are never fetched."""
+        if left is None:
+            return jnp.int32(0)
+        first_query = table_refs.offsets[r] + lax.div(i * rows.tile, jnp.int32(group))
+        return lax.div(jnp.maximum(first_query - left, 0), jnp.int32(keys_per_step))
+
     def steps_needed(r: Array, i: Array, table_refs: _Tables) -> Array:
-        """For tile `i` of request `r`'s rows."""
         last_query = lax.div(i * rows.tile + (rows.tile - 1), jnp.int32(group))
         stop = jnp.minimum(table_refs.lengths[r], table_refs.offsets[r] + last_query + 1)
         return lax.div(stop + (keys_per_step - 1), jnp.int32(keys_per_step))
@@ -101,16 +125,19 @@ def _attend(
         def _() -> None:
             start_softmax(peak_ref, total_ref, mix_ref)
 
-        @pl.when(j < steps_needed(r, i, table_refs))
+        @pl.when((j >= first_step(r, i, table_refs)) & (j < steps_needed(r, i, table_refs)))
         def _() -> None:
             q, k, v, first = q_ref[...], _joined(k_refs), _joined(v_refs), j * keys_per_step
             in_use = jnp.minimum(table_refs.lengths[r] - first, keys_per_step)
             s = dot(q, k.astype(q.dtype), transpose_b=True) * scale
             row, key = i * rows.tile + _iota(s, 0), _iota(s, 1)
-            is_past = (first + key - table_refs.offsets[r]) * group <= row  # without dividing by the group
+            own_query = first + key - table_refs.offsets[r]  # the first query that sees this key
+            visible = (key < in_use) & (own_query * group <= row)  # without dividing by the group
+            if left is not None:
+                visible &= row < jnp.minimum(own_query + left + 1, rows.size) * group
             # A stale slot may hold NaN, which a weight of 0 would not remove.
             v = jnp.where(_iota(v, 0) < in_use, v, 0).astype(q.dtype)
-            add_to_softmax(peak_ref, total_ref, mix_ref, jnp.where((key < in_use) & is_past, s, -jnp.inf), v)
+            add_to_softmax(peak_ref, total_ref, mix_ref, jnp.where(visible, s, -jnp.inf), v)
 
         @pl.when(j == pages.count - 1)
         def _() -> None:
@@ -121,7 +148,8 @@ def _attend(
         """For the step's page number `n`."""
 
         def index_map(r: Array, h: Array, i: Array, j: Array, table_refs: _Tables) -> tuple[Any, ...]:
-            column = nearest(j, jnp.int32(0), steps_needed(r, i, table_refs)) * pages.tile + n
+            step = nearest(j, first_step(r, i, table_refs), steps_needed(r, i, table_refs))
+            column = step * pages.tile + n
             entry = table_refs.pages[r * columns + jnp.minimum(column, columns - 1)]
             return jnp.clip(entry, 0, pool - 1), h, 0, 0  # an unused entry may hold anything
 
@@ -169,7 +197,14 @@ def _broken(table: Any, lengths: Any, pool: int, page_size: int) -> Any:
 
 @jitted
 def _paged_attention(
-    query: Array, k: Pages, v: Pages, table: Array, lengths: Array, offsets: Array | None, scale: float
+    query: Array,
+    k: Pages,
+    v: Pages,
+    table: Array,
+    lengths: Array,
+    offsets: Array | None,
+    scale: float,
+    left: int | None,
 ) -> Array:
     requests, heads, queries, width = query.shape
     pool, key_heads, page_size, _ = k.shape
@@ -182,7 +217,7 @@ def _paged_attention(
     out = without_gradient(
         "paged_attention",
         "To train, use zoo.scaled_dot_product_attention.",
-        functools.partial(_attend, group=group, scale=scale),
+        functools.partial(_attend, group=group, scale=scale, left=left),
         q.reshape(requests, key_heads, queries * group, width),
         k,
         v,
@@ -191,10 +226,20 @@ def _paged_attention(
     return out.reshape(q.shape).swapaxes(2, 3).reshape(query.shape)
 
 
-def _flops(query: Array, key_pages: Pages, value_pages: Pages, block_table: Array, *_: Any, **__: Any) -> int:
+def _flops(
+    query: Array,
+    key_pages: Pages,
+    value_pages: Pages,
+    block_table: Array,
+    *_: Any,
+    window: Any = None,
+    **__: Any,
+) -> int:
     """Two products for each pair of a query and a key that it sees, if every request fills its row."""
     keys = block_table.shape[1] * key_pages.shape[2]
-    return 2 * query.size * (2 * keys - query.shape[2] + 1)
+    (requests, heads, queries, width), (left, _right) = query.shape, window_bounds(window, True)
+    seen = (keys - np.arange(queries)).clip(0, keys if left is None else left + 1)
+    return 4 * requests * heads * width * int(seen.sum())
 
 
 @operator(family="transformer", reference=paged_attention_reference, cases=cases.ATTENTION, flops=_flops)
@@ -207,6 +252,7 @@ def paged_attention(
     *,
     q_offset: Int[Array, "requests"] | None = None,
     scale: float | None = None,
+    window: Reach | None = None,
 ) -> Float[Array, "requests heads queries width"]:
     r"""Causal attention of each request's newest tokens over its pages of a KV cache.
 
@@ -231,6 +277,8 @@ def paged_attention(
         q_offset: The position of each request's first query. By default the queries are its last tokens.
             Give it when chunks are padded at the end.
         scale: Multiplies the scores. By default 1 / √width.
+        window: `(left, right)`, as in `zoo.scaled_dot_product_attention`: a query sees its own key and `left`
+            before it. The mask is causal, so `right` changes nothing.
 
     Returns:
         The shape and type of `query`.
@@ -272,4 +320,5 @@ def paged_attention(
                 f"request {r} has length {counts[r]} and the pages {table[r]}, of {page_size} tokens each."
             )
     scale = 1 / math.sqrt(width) if scale is None else arguments.number("scale", scale)
-    return _paged_attention(query, key_pages, value_pages, block_table, lengths, q_offset, scale)
+    left, _ = window_bounds(window, is_causal=True)
+    return _paged_attention(query, key_pages, value_pages, block_table, lengths, q_offset, scale, left)

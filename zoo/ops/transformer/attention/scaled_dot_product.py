@@ -212,15 +212,20 @@ def _options(query: Array, dropout_p: Any, is_causal: bool, scale: Any, window: 
         raise ValueError(f"dropout_p must be from 0 to 1, but got {dropout_p}.")
     if softcap is not None and not arguments.number("softcap", softcap) > 0:
         raise ValueError(f"softcap must be above 0, but got {softcap}. Pass None for no cap.")
+    left, right = window_bounds(window, is_causal)
+    scale = 1 / math.sqrt(query.shape[-1]) if scale is None else arguments.number("scale", scale)
+    return Options(scale, left, right, softcap and float(softcap), float(dropout_p))
+
+
+def window_bounds(window: Any, is_causal: bool) -> tuple[int | None, int | None]:
+    """How many keys a query sees before its own position, and after it. None is no bound."""
     if window is not None and not (isinstance(window, tuple | list) and len(window) == 2):
         raise ValueError(f"window must be a pair (left, right), but got {window!r}. Use None for no bound.")
     left, right = (
         None if bound is None else min(arguments.whole_number("Each bound of window", bound, least=0), 2**30)
         for bound in window or (None, None)
     )
-    scale = 1 / math.sqrt(query.shape[-1]) if scale is None else arguments.number("scale", scale)
-    right = 0 if arguments.flag("is_causal", is_causal) else right
-    return Options(scale, left, right, softcap and float(softcap), float(dropout_p))
+    return left, 0 if arguments.flag("is_causal", is_causal) else right
 
 
 def check_heads(heads: int, key_heads: int, grouped: bool) -> None:

@@ -15,6 +15,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jaxtyping import Float, Int
 
@@ -24,7 +25,12 @@ from zoo.core.operands import like
 from zoo.core.registry import operator
 from zoo.ops.transformer.attention.flash import flash_forward
 from zoo.ops.transformer.attention.flash_backward import Inputs, flash_backward
-from zoo.ops.transformer.attention.scaled_dot_product import attention_reference, check_heads
+from zoo.ops.transformer.attention.scaled_dot_product import (
+    Reach,
+    attention_reference,
+    check_heads,
+    window_bounds,
+)
 from zoo.ops.transformer.attention.scores import Masks, Options, Scalars
 from zoo.ops.transformer.collective.cases import ring_attention as cases
 from zoo.ops.transformer.collective.ring import Ring, add
@@ -120,10 +126,13 @@ def _ring_attention(ring: Ring, options: Options, q: Array, k: Array, v: Array, 
 _ring_attention.defvjp(_forward, _backward)
 
 
-def _flops(query: Array, key: Array, value: Array, *_: Any, is_causal: bool = False, **__: Any) -> int:
+def _flops(
+    query: Array, key: Array, value: Array, *_: Any, is_causal: bool = False, window: Any = None, **__: Any
+) -> int:
     """For all the devices together, whose arrays come stacked."""
     length = query.shape[0] * query.shape[-2]
-    pairs = length * (length + 1) // 2 if is_causal else length * length
+    reaches = (length if bound is None else bound for bound in window_bounds(window, is_causal))
+    pairs = length + sum(int(np.arange(length).clip(max=reach).sum()) for reach in reaches)
     return 2 * math.prod(query.shape[1:-2]) * pairs * (query.shape[-1] + value.shape[-1])
 
 
@@ -139,6 +148,7 @@ def ring_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
     segment_ids: Int[Array, "*#batch length"] | None = None,
+    window: Reach | None = None,
 ) -> Float[Array, "*batch heads length value_width"]:
     r"""Attention over a sequence that is split among devices, in the memory of one device's part.
 
@@ -157,6 +167,7 @@ def ring_attention(
         scale: Multiplies the scores. By default 1 / √width.
         enable_gqa: Let consecutive query heads share a key head. Only the key heads travel.
         segment_ids: Integers [..., length]. A query sees only the keys of its own segment, on any device.
+        window: `(left, right)`: how many keys a query sees before and after its own position, on any device.
 
     Returns:
         [..., heads, length, value width].
@@ -176,7 +187,7 @@ def ring_attention(
     *batch, heads, length, width = query.shape
     options = Options(
         1 / math.sqrt(width) if scale is None else arguments.number("scale", scale),
-        right=0 if arguments.flag("is_causal", is_causal) else None,
+        *window_bounds(window, is_causal),
     )
     ring, rows, key_heads = Ring.along(axis_name), math.prod(batch), key.shape[-3]
 

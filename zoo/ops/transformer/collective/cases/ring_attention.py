@@ -50,6 +50,8 @@ RING_ATTENTION = Cases(
             is_causal=True,
             segment_ids=exactly([[0, 0, 1, 1], [1, 1, 1, 1], [1, 2, 2, 3]]),
         ),
+        _case("a window across devices", 4, 5, is_causal=True, window=(7, None)),
+        _case("a window on both sides", 3, 9, window=(2, 10)),
         _case("sharp scores", 4, 9, std=4, is_causal=True),
         _case("no tokens", 2, 0),
         _case("an empty batch", 2, 5, batch=(0,)),
