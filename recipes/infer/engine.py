@@ -9,67 +9,17 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
-from typing import Any
 
 import jax
 import numpy as np
 
 from recipes.infer.code_cache import keep_compiled_code
+from recipes.infer.constraint import SchemaError
+from recipes.infer.jobs import Generation, Job, Scoring
 from recipes.infer.model import Model
 from recipes.infer.paged_model import CHUNK, PAGE_SIZE, ROWS, PagedModel, bytes_per_token, pool_dtype
-from recipes.infer.sampling import Sampling
-from recipes.infer.scheduler import Piece, Request, Scheduler
-from recipes.infer.text.tokens import StopStrings, TextStream
+from recipes.infer.scheduler import Piece, Scheduler
 from recipes.models.config import Config
-
-
-class Job(Request):
-    """A request, and how it ended: `finish_reason` is "stop", "length", "cancelled" or "error"."""
-
-    finish_reason: str | None = None
-    error: Exception | None = None
-
-    def fail(self, error: Exception) -> None:
-        self.error, self.finish_reason = error, "error"
-
-
-class Scoring(Job):
-    """Wants the logits at every position. After a preemption, `visit` is given some of them again."""
-
-    def __init__(self, tokens: list[int], visit: Callable[[int, np.ndarray], None]) -> None:
-        super().__init__(tokens, reuses_prefix=False)
-        self.visit = visit
-
-
-class Generation(Job):
-    """Wants new tokens. Their text collects in `pieces`."""
-
-    def __init__(self, prompt: list[int], sampling: Sampling, tokenizer: Any, end_tokens: frozenset) -> None:
-        super().__init__(list(prompt))
-        self.prompt_length, self.sampling = len(prompt), sampling
-        self.pieces: list[str] = []
-        self.finish_reason = None if sampling.max_new_tokens else "length"
-        self._end_tokens = frozenset() if sampling.ignore_eos else end_tokens
-        self._random = np.random.default_rng(sampling.seed)  # its own, so that neighbours cannot change it
-        self._text, self._stops = TextStream(tokenizer, prompt), StopStrings(sampling.stop)
-
-    @property
-    def new_tokens(self) -> list[int]:
-        return self.tokens[self.prompt_length :]
-
-    @property
-    def text(self) -> str:
-        return "".join(self.pieces)
-
-    def extend(self, logits: np.ndarray) -> None:
-        token = self.sampling.choose(logits, self._random)
-        self.tokens.append(token)
-        is_end = token in self._end_tokens
-        is_last = is_end or len(self.tokens) - self.prompt_length == self.sampling.max_new_tokens
-        if piece := self._stops.add(self._text.add(token, is_last=is_last), is_last):
-            self.pieces.append(piece)
-        if is_last or self._stops.found:
-            self.finish_reason = "stop" if is_end or self._stops.found else "length"
 
 
 class Engine:
@@ -180,19 +130,29 @@ class Engine:
                 job.visit(piece.start, self.model.logits(x))
                 if is_read:
                     job.finish_reason = "length"
-            elif isinstance(job, Generation) and is_read:
-                ready[job] = x[-1]  # the only position that needs logits
+            elif isinstance(job, Generation):
+                if job.is_scoring_prompt and self._are_finite(job, logits := self.model.logits(x)):
+                    job.visit(piece.start, logits)
+                if is_read and not job.finish_reason:
+                    ready[job] = x[-1]  # the only position that a new token needs logits for
         if ready:
             self._extend(list(ready), self.model.logits(np.stack(list(ready.values()))))
 
     def _extend(self, jobs: list[Generation], all_logits: np.ndarray) -> None:
         for job, logits in zip(jobs, all_logits, strict=True):
-            if np.isfinite(logits).all():
-                job.extend(logits)
-                self.generated_tokens += 1
-            else:
-                cause = f"its weights are damaged, or overflow {self.model.dtype}"
-                job.fail(FloatingPointError(f"The model's logits are not finite: {cause}."))
+            try:
+                if self._are_finite(job, logits):
+                    job.extend(logits)
+                    self.generated_tokens += 1
+            except SchemaError as error:  # which must not end the other jobs
+                job.fail(error)
+
+    def _are_finite(self, job: Job, logits: np.ndarray) -> bool:
+        """If they are not, the job fails."""
+        if not np.isfinite(logits).all():
+            cause = f"its weights are damaged, or overflow {self.model.dtype}"
+            job.fail(FloatingPointError(f"The model's logits are not finite: {cause}."))
+        return not job.error
 
     def _sweep(self) -> None:
         """Hand the scheduler the jobs that have come, and take away those that have ended."""

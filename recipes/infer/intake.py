@@ -9,11 +9,11 @@ import numpy as np
 from jax import Array
 from tokenizers.models import BPE
 
-from recipes.infer.engine import Generation
+from recipes.infer.jobs import Generation
 from recipes.infer.model import Model
 from recipes.infer.sampling import Sampling, UpTo
-from recipes.infer.text.chat import ChatTemplate, Messages
 from recipes.infer.text.tokens import check_prompt
+from recipes.models.chat import ChatTemplate, Messages
 
 
 class TooLong(ValueError):
@@ -22,7 +22,7 @@ class TooLong(ValueError):
 
 class Intake:
     def __init__(self, model: Model, capacity: int) -> None:
-        self._checkpoint, self._tokenizer = model.checkpoint, model.tokenizer
+        self._checkpoint, self.tokenizer = model.checkpoint, model.tokenizer
         self._end_tokens, self._vocabulary = model.end_tokens, model.config.vocab_size
         context = model.config.max_position_embeddings
         self.room = min(context, capacity)  # the most tokens that one request may have
@@ -32,7 +32,7 @@ class Intake:
 
     @functools.cached_property
     def template(self) -> ChatTemplate:
-        return ChatTemplate(self._checkpoint, self._tokenizer)
+        return ChatTemplate(self._checkpoint, self.tokenizer)
 
     def text(self, prompt: Any, sampling: Sampling) -> Generation:
         return self.tokens(self._encode(prompt, add_special_tokens=True), sampling)
@@ -45,6 +45,7 @@ class Intake:
         ids, new = self.checked(token_ids), sampling.max_new_tokens
         if not ids:
             raise ValueError("There is no token in the prompt. Give the model text that its tokenizer knows.")
+        sampling.require_vocabulary(self._vocabulary)
         most = max(1, self.room - len(ids))  # even a full context predicts one more token
         if new > most and not isinstance(new, UpTo):
             raise TooLong(
@@ -52,7 +53,7 @@ class Intake:
                 f"{self._limit}. Shorten the prompt or ask for at most {most}."
             )
         sampling = dataclasses.replace(sampling, max_new_tokens=min(new, most))
-        return Generation(ids, sampling, self._tokenizer, self._end_tokens)
+        return Generation(ids, sampling, self.tokenizer, self._end_tokens)
 
     def checked(self, token_ids: Sequence[int] | np.ndarray | Array) -> list[int]:
         ids, vocabulary = np.asarray(token_ids), self._vocabulary
@@ -73,7 +74,7 @@ class Intake:
         check_prompt(prompt)
         if len(prompt) > max(2**20, 64 * self.room):  # not worth the wait for the tokenizer
             raise TooLong(f"The prompt has {len(prompt)} characters, but {self._limit}. Shorten it.")
-        if isinstance(self._tokenizer.model, BPE):  # which drops a character that it was not trained on
+        if isinstance(self.tokenizer.model, BPE):  # which drops a character that it was not trained on
             for character in dict.fromkeys(prompt):
                 is_visible = character.isprintable() and not character.isspace()
                 if is_visible and not self._tokenize(character, add_special_tokens=False):
@@ -82,6 +83,6 @@ class Intake:
 
     def _tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
         try:
-            return self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
+            return self.tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
         except Exception as error:  # tokenizers raises nothing more specific
             raise ValueError(f"The model's tokenizer cannot read the prompt: {error}") from error

@@ -19,7 +19,7 @@ from recipes.infer.model import Model
 from recipes.infer.scheduler import Piece
 from recipes.models import decoder
 from recipes.models.config import Config
-from recipes.models.layers import Layers, Params
+from recipes.models.layers import Layers, Params, Window
 
 PAGE_SIZE = 32
 CHUNK = 128
@@ -46,13 +46,15 @@ class PagedLayers(Layers):
         super().__init__()
         self.pools, self.batch = pools, batch
 
-    def attention(self, query: Array, key: Array, value: Array) -> Array:
+    def attention(self, query: Array, key: Array, value: Array, window: Window = None) -> Array:
         _, positions, slots, table, lengths = map(jnp.asarray, self.batch)
         self.pools = (
             zoo.write_pages(self.pools[0], key.swapaxes(1, 2), slots),
             zoo.write_pages(self.pools[1], value.swapaxes(1, 2), slots),
         )
-        return zoo.paged_attention(query, *self.pools, table, lengths, q_offset=positions[:, 0])
+        return zoo.paged_attention(
+            query, *self.pools, table, lengths, q_offset=positions[:, 0], window=window
+        )
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -25,6 +25,7 @@ class Request:
         reuses_prefix: Whether it may skip the tokens that it finds in the cache.
         pages: Its row of the block table.
         cached: How many of its tokens have their keys and values in those pages.
+        leader: An earlier request with the same prompt. This one waits until it can share that one's pages.
     """
 
     tokens: list[int]
@@ -32,6 +33,7 @@ class Request:
     pages: list[int] = dataclasses.field(default_factory=list)
     cached: int = 0
     _names: list[bytes] = dataclasses.field(default_factory=list, repr=False)
+    leader: "Request | None" = dataclasses.field(default=None, repr=False)
 
     def page_names(self, page_size: int) -> list[bytes]:
         """The name of each page that its tokens fill."""
@@ -123,6 +125,8 @@ class Scheduler:
         if not self.waiting or len(self.running) >= self.max_running:
             return False
         request = self.waiting[0]
+        if (leader := request.leader) and leader.pages and leader.cached < len(leader.tokens) - 1:
+            return False
         shared = self._cached_prefix(request) if request.reuses_prefix else []
         fresh = self._pages_for(request) - len(shared)
         if fresh + sum(page in self.pool.free for page in shared) > len(self.pool.free):

@@ -20,6 +20,7 @@ from recipes.text_files import read_text
 Messages = Sequence[Mapping[str, str]]
 ROLES = ("system", "user", "assistant")
 SETTINGS = "tokenizer_config.json"
+_MARK = "\uffff"  # not a character, so no text has it
 
 
 class ChatTemplate:
@@ -52,10 +53,32 @@ class ChatTemplate:
 
     def render(self, messages: Messages) -> str:
         """The conversation, up to where the assistant's next answer begins."""
-        _check(messages)
+        check_messages(messages)
         turns = [{"role": turn["role"], "content": self._as_text(turn["content"])} for turn in messages]
+        return self._run(turns, add_generation_prompt=True)
+
+    def render_whole(self, messages: Messages, answers: Sequence[int]) -> tuple[str, list[tuple[int, int]]]:
+        """A finished conversation, and where in it the messages with these numbers start and stop.
+
+        A template may trim a message, or write a turn differently once others follow. So an answer is found
+        by writing the conversation again with a mark in its place, and seeing what changes.
+        """
+        turns = [{name: self._as_text(value) for name, value in turn.items()} for turn in messages]
+        text, places = self._run(turns), []
+        for n in answers:
+            marked = self._run([*turns[:n], {"role": "assistant", "content": _MARK}, *turns[n + 1 :]])
+            if _MARK not in marked:
+                raise ValueError(f"The model's chat template leaves out message {n + 1}.")
+            start = _in_common(text, marked)
+            stop = len(text) - _in_common(text[start:][::-1], marked[start:][::-1])
+            # What the template puts between a prompt and its answer, the model has to write too.
+            prompt = self._run(turns[:n], add_generation_prompt=True) if n else text[:start]
+            places.append((len(prompt) if text[:start].startswith(prompt) else start, stop))
+        return text, places
+
+    def _run(self, turns: Messages, add_generation_prompt: bool = False) -> str:
         try:
-            return self._template.render(messages=turns, add_generation_prompt=True)
+            return self._template.render(messages=turns, add_generation_prompt=add_generation_prompt)
         except Exception as error:  # a program can raise anything
             raise ValueError(f"The model's chat template refuses this conversation: {error}") from error
 
@@ -66,11 +89,16 @@ class ChatTemplate:
         return content
 
 
+def _in_common(a: str, b: str) -> int:
+    """The length of the start that two texts share."""
+    return next((n for n, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+
+
 def _refuse(message: str) -> NoReturn:
     raise ValueError(message)
 
 
-def _check(messages: Messages) -> None:
+def check_messages(messages: Messages) -> None:
     if isinstance(messages, str) or not isinstance(messages, Sequence):
         raise TypeError('messages must be a list such as [{"role": "user", "content": "Hello"}].')
     if not messages:

@@ -46,19 +46,22 @@ class _Unreachable(OSError):
 
 
 class Checkpoint:
-    """A model's files. One from the Hub is downloaded when it is first needed, and kept for next time."""
+    """A model's files. One from the Hub is downloaded when it is first needed, and kept for next time.
 
-    def __init__(self, name_or_folder: str | os.PathLike[str]) -> None:
+    `first_file` is the one that such a folder must have.
+    """
+
+    def __init__(self, name_or_folder: str | os.PathLike[str], first_file: str = "config.json") -> None:
         self.name = os.fspath(name_or_folder)
         self.folder = Path(self.name).expanduser()
         self.revision = None
         self._unreachable = False
         if not (self.name and self.folder.is_dir()):
             if self.folder.is_file():
-                raise ValueError(f"{self.name} is a file. Give the folder that holds config.json.")
+                raise ValueError(f"{self.name} is a file. Give the folder that holds {first_file}.")
             if not isinstance(name_or_folder, str):
                 raise FileNotFoundError(f"There is no folder {self.name}.")
-            config = _download(self.name, "config.json", revision=None)
+            config = _download(self.name, first_file, revision=None)
             if config is None:
                 raise FileNotFoundError(f"{self.name!r} is not a folder, nor a model on Hugging Face.")
             # The folder is named after its commit, so the other files come from the same version.
@@ -139,9 +142,7 @@ class Checkpoint:
             is_stale = not all((self.folder / shard).is_file() for shard in shards.values())
             if not (is_stale and (self.folder / WEIGHTS).is_file()):
                 return {tensor: self.path(shard) for tensor, shard in shards.items()}
-        path = self.path(WEIGHTS)
-        with _reading(path), safetensors.safe_open(path, "numpy") as file:
-            return dict.fromkeys(file.keys(), path)
+        return tensor_files(self.path(WEIGHTS))
 
     def _shards(self) -> dict[str, str]:
         if not self.has(INDEX):
@@ -159,8 +160,14 @@ class Checkpoint:
         return shards
 
 
-def read_tensor(files: dict[str, Path], name: str, shape: tuple[int, ...], dtype: Any) -> Array:
-    """One tensor from the `weight_files` of a checkpoint, which must have the given shape."""
+def tensor_files(path: Path) -> dict[str, Path]:
+    """`weight_files`, for tensors that are all in one file."""
+    with _reading(path), safetensors.safe_open(path, "numpy") as file:
+        return dict.fromkeys(file.keys(), path)
+
+
+def read_tensor(files: dict[str, Path], name: str, shape: tuple[int, ...] | None, dtype: Any) -> Array:
+    """One tensor from the `weight_files` of a checkpoint. If a shape is given, it must have it."""
     if name not in files:
         raise ValueError(f"The checkpoint lacks the tensor {name}. Does config.json belong to these weights?")
     with _reading(files[name]), safetensors.safe_open(files[name], "numpy") as file:
@@ -168,7 +175,7 @@ def read_tensor(files: dict[str, Path], name: str, shape: tuple[int, ...], dtype
         tensor = file.get_tensor(name) if stored in ("F64", "F32", "F16", "BF16") else None
     if tensor is None:
         raise NotImplementedError(f"{name} is stored as {stored}, but quantized weights are not supported.")
-    if tensor.shape != shape:
+    if shape not in (None, tensor.shape):
         raise ValueError(f"config.json calls for {name} of shape {shape}, but it has shape {tensor.shape}.")
     return jax.device_put(tensor.astype(jnp.dtype(dtype)))
 

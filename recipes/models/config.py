@@ -38,20 +38,23 @@ class Config:
     gelu: str = "tanh"  # GPT-2's form of GELU, as `zoo.gelu` names it
     num_local_experts: int = 0
     num_experts_per_tok: int = 0
+    biases: tuple[str, ...] = ()  # the matrices of a Llama layer that have one, such as "query"
+    qk_norm: bool = False  # whether each head's query and key are normalized before RoPE
+    sliding_window: int | None = None  # the most keys that a query sees, its own included
 
 
-def setting(settings: Settings, name: str, kind: type, default: Any = None) -> Any:
+def setting(settings: Settings, name: str, kind: type, default: Any = None, file: str = "config.json") -> Any:
     """A flag or a positive number. One without a default must be there."""
     value = settings.get(name, default)
     if value is None:
-        raise ValueError(f"config.json lacks {name}.")
+        raise ValueError(f"{file} lacks {name}.")
     if kind is bool:
         rule, follows_it = "true or false", type(value) is bool
     else:
         rule = "a whole number above 0" if kind is int else "a number above 0"
         follows_it = type(value) in (int, kind) and 0 < value < math.inf
     if not follows_it:
-        raise ValueError(f"{name} in config.json must be {rule}, but is {value!r}.")
+        raise ValueError(f"{name} in {file} must be {rule}, but is {value!r}.")
     return value
 
 

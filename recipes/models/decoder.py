@@ -19,7 +19,24 @@ from recipes.models.config import Config, Settings, refuse_others
 from recipes.models.layers import Layers, Params
 from recipes.models.tensors import Tensor, from_params, to_params
 
-FAMILIES: dict[str, Any] = {"gpt2": gpt2, "llama": llama, "mixtral": moe}  # by model_type
+# By model_type.
+FAMILIES: dict[str, Any] = {
+    "gpt2": gpt2,
+    "llama": llama,
+    "mistral": llama,
+    "mixtral": moe,
+    "qwen2": llama,
+    "qwen3": llama,
+}
+# Where the defaults of transformers differ from those for Llama.
+_MISTRAL = {"num_key_value_heads": 8, "max_position_embeddings": 131_072}
+_QWEN = {"num_key_value_heads": 32, "max_position_embeddings": 32_768, "sliding_window": 4096}
+_DEFAULTS: dict[str, Settings] = {
+    "mistral": _MISTRAL | {"sliding_window": 4096},
+    "mixtral": _MISTRAL | {"rms_norm_eps": 1e-5, "rope_theta": 1e6},
+    "qwen2": _QWEN,
+    "qwen3": _QWEN | {"head_dim": 128},
+}
 HEAD = "lm_head.weight"
 
 
@@ -58,24 +75,28 @@ def forward(config: Config, layers: Layers, params: Params, tokens: Array) -> Ar
 
 def read_config(checkpoint: Checkpoint) -> Config:
     """Read config.json, and refuse a model that would be computed wrongly."""
-    settings = {name: v for name, v in checkpoint.settings("config.json").items() if v is not None}
-    if "model_type" not in settings:
+    stored = checkpoint.settings("config.json")
+    if (kind := stored.get("model_type")) is None:
         raise ValueError(f"config.json lacks model_type, which must be one of {', '.join(FAMILIES)}.")
-    family = FAMILIES.get(str(settings["model_type"]))
-    if family is None:
+    if str(kind) not in FAMILIES:
         raise NotImplementedError(
-            f"config.json has model_type = {settings['model_type']!r}, but only {', '.join(FAMILIES)} are "
-            "supported."
+            f"config.json has model_type = {kind!r}, but only {', '.join(FAMILIES)} are supported."
         )
-    refuse_others(settings, {"architectures": [family.ARCHITECTURE]})
-    return family.read_config(settings)
+    # A null overrides a default: it is how Mistral's files turn the window off.
+    settings = {name: v for name, v in (_DEFAULTS.get(kind, {}) | stored).items() if v is not None}
+    refuse_others(settings, {"architectures": [_architecture(kind)]})
+    return FAMILIES[kind].read_config(settings)
 
 
 def write_config(config: Config, tied: bool) -> Settings:
     """What config.json holds for this model."""
-    family = FAMILIES[config.model_type]
-    named = {"model_type": config.model_type, "architectures": [family.ARCHITECTURE]}
-    return named | family.write_config(config) | {"tie_word_embeddings": tied}
+    named = {"model_type": config.model_type, "architectures": [_architecture(config.model_type)]}
+    return named | FAMILIES[config.model_type].write_config(config) | {"tie_word_embeddings": tied}
+
+
+def _architecture(model_type: str) -> str:
+    """The class of transformers that predicts the next token."""
+    return "GPT2LMHeadModel" if model_type == "gpt2" else f"{model_type.capitalize()}ForCausalLM"
 
 
 def tensors(config: Config, tied: bool) -> list[Tensor]:

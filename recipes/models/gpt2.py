@@ -13,7 +13,6 @@ from recipes.models.config import Config, Settings, refuse_others, setting
 from recipes.models.layers import Layers, Params, join_heads, split_heads
 from recipes.models.tensors import Tensor
 
-ARCHITECTURE = "GPT2LMHeadModel"
 PREFIX = "transformer."
 BUFFERS = (".attn.bias", ".attn.masked_bias")  # the causal mask, which some files store
 _FIXED = {"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False, "add_cross_attention": False}

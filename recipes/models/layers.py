@@ -8,6 +8,7 @@ from jax import Array
 import zoo
 
 Params = dict[str, Any]
+Window = tuple[int, int] | None  # how many keys a query sees before its own, and after it
 
 
 class Layers:
@@ -37,9 +38,14 @@ class Layers:
         matrix = matrix if x.dtype == "float32" else matrix.astype(x.dtype)
         return self.ops.linear(x, matrix, bias, promote=True)
 
-    def attention(self, query: Array, key: Array, value: Array) -> Array:
-        """Causal attention. All are [batch, heads, length, head_dim], and query heads may share a key."""
-        return self.ops.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
+    def attention(self, query: Array, key: Array, value: Array, window: Window = None) -> Array:
+        """Causal attention. All are [batch, heads, length, head_dim], and query heads may share a key.
+
+        Only a model with a sliding window passes `window`, so an override for other models need not take it.
+        """
+        return self.ops.scaled_dot_product_attention(
+            query, key, value, is_causal=True, enable_gqa=True, window=window
+        )
 
     def experts(self, x: Array, weights: Params, k: int) -> Array:
         """A mixture of experts, less the balance loss, which only training needs."""

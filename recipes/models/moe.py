@@ -9,16 +9,8 @@ from recipes.models.config import Config, Settings, setting
 from recipes.models.layers import Layers, Params
 from recipes.models.tensors import Tensor
 
-ARCHITECTURE = "MixtralForCausalLM"
 PREFIX, BUFFERS = llama.PREFIX, llama.BUFFERS
 embed, norm = llama.embed, llama.norm
-# Where the defaults of transformers differ from those for Llama.
-_DEFAULTS = {
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 131_072,
-    "rms_norm_eps": 1e-5,
-    "rope_theta": 1e6,
-}
 
 
 def layer(config: Config, layers: Layers, weights: Params, x: Array, positions: Array) -> Array:
@@ -33,9 +25,8 @@ def read_config(settings: Settings) -> Config:
     chosen = setting(settings, "num_experts_per_tok", int, 2)
     if chosen > experts:
         raise ValueError(f"num_experts_per_tok is {chosen}, but num_local_experts is only {experts}.")
-    config = llama.read_config(_DEFAULTS | settings)
     return dataclasses.replace(
-        config, model_type="mixtral", num_local_experts=experts, num_experts_per_tok=chosen
+        llama.read_config(settings), num_local_experts=experts, num_experts_per_tok=chosen
     )
 
 

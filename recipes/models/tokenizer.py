@@ -8,6 +8,7 @@ from tokenizers import Tokenizer, pre_tokenizers
 _DEFAULT_TOKENS = {
     "LlamaTokenizer": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
     "GPT2Tokenizer": dict.fromkeys(["bos_token", "eos_token", "unk_token"], "<|endoftext|>"),
+    "Qwen2Tokenizer": dict.fromkeys(["eos_token", "pad_token", "unk_token"], "<|endoftext|>"),
 }
 _PLACEHOLDER = 2**32 - 1  # no token's id
 
@@ -32,7 +33,7 @@ def apply_settings(tokenizer: Tokenizer, settings: dict[str, Any], model_type: A
     tokenizer.add_special_tokens(sorted(text for text in named if tokenizer.token_to_id(text) is not None))
 
     # SentencePiece writes a space as ▁, and puts one before the text. Older files also put one after each
-    # special token, which is right only for a model that says `legacy`. Mixtral's file stands as it is.
+    # special token, which is right only for a model that says `legacy`. Mistral's files stand as they are.
     is_llama = _class(settings) == "LlamaTokenizer" and model_type not in ("mistral", "mixtral")
     if is_llama and tokenizer.token_to_id("▁") is not None:
         where = "always" if settings.get("legacy") else "first"

@@ -5,6 +5,7 @@
     loss.png          those lines, drawn
     checkpoints/      the weights and the optimizer's state at the last two saves, each named by its step
     model/            the result
+    adapter/          with LoRA, the adapter alone
 
 A process may be killed at any moment. So a file is written under another name and then renamed, and the
 lines of a step are on disk before its checkpoint is.
@@ -24,7 +25,8 @@ from typing import Any
 # The version covers everything in the folder, and how the data becomes tokens. A resumed run keeps its own.
 #   1   Another model's tokenizer is its tokenizer.json alone, and packed documents get no start token.
 #   2   The tokenizer is the one that inference uses, with its start token.
-FORMAT, VERSION = "pallas-zoo run", 2
+#   3   A JSONL file of chats, pairs or texts is read as records, and not as plain text.
+FORMAT, VERSION = "pallas-zoo run", 3
 MODEL_FILES = (
     "chat_template.jinja",
     "config.json",
@@ -33,6 +35,7 @@ MODEL_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
 )
+ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "generation_config.json")
 CHECKPOINTS_KEPT = 2
 _DRAFT = ".run-draft-"
 _CHECKPOINT = re.compile(r"[0-9]+(?P<unfinished>\.(draft|orbax-checkpoint-tmp).*)?")
@@ -48,6 +51,7 @@ class RunFolder:
         self.settings, self.metrics = self.path / "settings.json", self.path / "metrics.jsonl"
         self.plot, self.model = self.path / "loss.png", self.path / "model"
         self.checkpoints, self.lock = self.path / "checkpoints", self.path / ".run-lock"
+        self.adapter = self.path / "adapter"
 
     def read_settings(self) -> dict[str, Any] | None:
         """What settings.json holds, or None if a new run can start here without replacing anything."""
@@ -73,11 +77,11 @@ class RunFolder:
         return saved
 
     def write_settings(
-        self, version: int, recipe: str, settings: dict[str, Any], inputs: dict[str, str]
+        self, version: int, recipe: str, settings: dict[str, Any], inputs: dict[str, str], owns_adapter: bool
     ) -> None:
         saved = {"format": FORMAT, "version": version, "recipe": recipe, "settings": settings}
         with self.drafts(self.path) as drafts:
-            text = json.dumps(saved | {"inputs": inputs}, indent=2)
+            text = json.dumps(saved | {"inputs": inputs, "owns_adapter": owns_adapter}, indent=2)
             (drafts / self.settings.name).write_text(text + "\n", encoding="utf-8")
 
     @contextlib.contextmanager
@@ -102,6 +106,14 @@ class RunFolder:
     def has_model(self) -> bool:
         return any((self.model / name).exists() for name in MODEL_FILES)
 
+    def owns_adapter(self) -> bool:
+        return bool((self.read_settings() or {}).get("owns_adapter"))
+
+    def has_foreign_adapter(self) -> bool:
+        """Whether writing adapter/ would replace something that no run in this folder wrote."""
+        is_taken = self.adapter.is_file() or any((self.adapter / name).exists() for name in ADAPTER_FILES)
+        return is_taken and not self.owns_adapter()
+
     def has_lost_its_checkpoints(self) -> bool:
         """Whether there is none, although the run went on past its first."""
         if self.saved_steps():
@@ -121,10 +133,14 @@ class RunFolder:
     def clear(self) -> None:
         """Remove the results of an earlier run."""
         self.tidy(keep=0)
-        for file in (self.metrics, self.plot, *(self.model / name for name in MODEL_FILES)):
-            file.unlink(missing_ok=True)
-        with contextlib.suppress(OSError):  # it stays if it holds a file of the user's
-            self.model.rmdir()
+        self.metrics.unlink(missing_ok=True)
+        self.plot.unlink(missing_ok=True)
+        results = [(self.model, MODEL_FILES), (self.adapter, ADAPTER_FILES)]
+        for folder, names in results if self.owns_adapter() else results[:1]:
+            for name in names:
+                (folder / name).unlink(missing_ok=True)
+            with contextlib.suppress(OSError):  # it stays if it holds a file of the user's
+                folder.rmdir()
 
     def rewind_metrics(self, step: int) -> list[Row]:
         """Cut off the lines after a step, which are about to be written again, and give the rest."""

@@ -2,6 +2,7 @@
 
 import re
 import socket
+import sys
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -52,6 +53,11 @@ def is_first_host() -> bool:
 def say(message: str) -> None:
     if is_first_host():
         print(message, flush=True)
+
+
+def warn(message: str) -> None:
+    if is_first_host():
+        print("Warning:", message, file=sys.stderr, flush=True)
 
 
 def on_first_host(work: Callable[[], T]) -> T | None:

@@ -56,6 +56,7 @@ class Run(Generic[Settings]):
         self.folder, self.settings, self.resume, self.overwrite = RunFolder(out), settings, resume, overwrite
         saved = self._check({})
         self.version: int = saved["version"] if resume and saved else VERSION
+        self._owns_adapter = False
 
     def train(
         self,
@@ -66,6 +67,7 @@ class Run(Generic[Settings]):
         export: Callable[[State, Path], None],
         inputs: dict[str, str],
         unit: str,
+        export_adapter: Callable[[State, Path], None] | None = None,
     ) -> State:
         """Train from a first state, or from the newest checkpoint, and give the last state.
 
@@ -77,6 +79,7 @@ class Run(Generic[Settings]):
             export: Writes the model's files into an empty folder. It runs on the first host only.
             inputs: A digest of each input, by its flag. A run is not resumed if one has changed.
             unit: The metric that counts a step's work, such as "tokens".
+            export_adapter: As `export`, for a LoRA adapter's files.
 
         Raises:
             OSError: The folder cannot be written to, as when the disk is full.
@@ -84,6 +87,15 @@ class Run(Generic[Settings]):
             SystemExit: After Ctrl-C or SIGTERM, once a checkpoint and the model are written.
         """
         folder, steps = self.folder, self.settings.steps
+        if export_adapter and folder.has_foreign_adapter():
+            if not self.resume:
+                raise FileExistsError(
+                    f"{folder.adapter} is in the way, and is not from a run. Give another --out."
+                )
+            say(f"{folder.adapter} is not this run's, so it is kept. To write the run's own, move it away.")
+            export_adapter = None
+        self._owns_adapter = export_adapter is not None
+        exports = {folder.model: export} | ({folder.adapter: export_adapter} if export_adapter else {})
         with _noting_signals() as signals, self._claimed(inputs):
             done = resumed_at = max(folder.saved_steps(), default=0)
             if done:
@@ -108,12 +120,15 @@ class Run(Generic[Settings]):
             is_unchecked = done == resumed_at and not checkpoints.is_sealed(folder.checkpoint(done))
             if is_unchecked and folder.has_model():
                 say("The checkpoint has no checksums, so the model is kept. To write it again, move it away.")
-            else:
-                self._export(export, state, rows)
+                del exports[folder.model]
+            if exports:
+                self._export(exports, state, rows)
         if stop and done < steps:
             say(f"Stopped and saved after step {done}. To go on, pass --resume --out {folder.path}")
             raise SystemExit(128 + stop)
         say(f"The model is in {folder.model}")
+        if export_adapter:
+            say(f"The adapter alone is in {folder.adapter}")
         return state
 
     def _check(self, inputs: dict[str, str]) -> dict[str, Any] | None:
@@ -190,7 +205,7 @@ class Run(Generic[Settings]):
 
     def _write_settings(self, inputs: dict[str, str]) -> None:
         self.folder.write_settings(
-            self.version, self.settings.RECIPE, dataclasses.asdict(self.settings), inputs
+            self.version, self.settings.RECIPE, dataclasses.asdict(self.settings), inputs, self._owns_adapter
         )
 
     @contextlib.contextmanager
@@ -259,12 +274,15 @@ class Run(Generic[Settings]):
             f"Nothing was changed. Restore it from a copy, {fix}."
         )
 
-    def _export(self, export: Callable[[State, Path], None], state: State, rows: list[Row] | None) -> None:
+    def _export(
+        self, exports: Mapping[Path, Callable[[State, Path], None]], state: State, rows: list[Row] | None
+    ) -> None:
         whole = multihost_utils.process_allgather(state, tiled=True) if jax.process_count() > 1 else state
 
         def write() -> None:
-            with self._writing(self.folder.model), self.folder.drafts(self.folder.model) as drafts:
-                export(whole, drafts)
+            for destination, export in exports.items():
+                with self._writing(destination), self.folder.drafts(destination) as drafts:
+                    export(whole, drafts)
             self._plot(rows)
 
         on_first_host(write)

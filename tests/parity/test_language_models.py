@@ -15,8 +15,8 @@ from tokenizers import Tokenizer, models
 from recipes.infer import LLM
 from recipes.infer.model import load
 from recipes.infer.sampling import Sampling
-from recipes.infer.text.chat import ChatTemplate
 from recipes.models import decoder
+from recipes.models.chat import ChatTemplate
 from recipes.models.checkpoint import Checkpoint
 
 pytestmark = pytest.mark.slow
@@ -122,12 +122,20 @@ TINY = {
     "linear RoPE, untied": transformers.LlamaConfig(
         **SIZES, rope_parameters={"rope_type": "linear", "rope_theta": 321.0, "factor": 4.0}
     ),
-    "llama3 RoPE, tied": transformers.LlamaConfig(
+    "llama3 RoPE, tied, biases": transformers.LlamaConfig(
         **SIZES,
         tie_word_embeddings=True,
+        attention_bias=True,
         rope_parameters={"rope_type": "llama3", "rope_theta": 321.0, "factor": 8.0, **LLAMA3},
     ),
-    "mixtral": transformers.MixtralConfig(**SIZES, num_local_experts=4),
+    "mixtral": transformers.MixtralConfig(**SIZES, num_local_experts=4, sliding_window=45),
+    "mistral": transformers.MistralConfig(**SIZES, sliding_window=45),
+    "mistral, no window": transformers.MistralConfig(**SIZES, sliding_window=None),
+    "qwen2": transformers.Qwen2Config(**SIZES, tie_word_embeddings=True, sliding_window=45),
+    "qwen3": transformers.Qwen3Config(**SIZES),
+    "qwen3, biases, a window": transformers.Qwen3Config(
+        **SIZES, attention_bias=True, use_sliding_window=True, sliding_window=45, max_window_layers=0
+    ),
     "gpt2, untied, exact GELU": transformers.GPT2Config(
         **COMMON, n_embd=36, n_layer=2, n_head=3, tie_word_embeddings=False, activation_function="gelu"
     ),

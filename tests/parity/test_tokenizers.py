@@ -5,7 +5,7 @@ import json
 import pytest
 import transformers
 
-from recipes.infer.text.chat import ChatTemplate
+from recipes.models.chat import ChatTemplate
 from recipes.models.checkpoint import Checkpoint
 from tests.recipes.llama_tokenizer import CONVERSATION, write_tokenizer
 

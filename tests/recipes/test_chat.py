@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, processors
 from recipes.infer.intake import Intake
 from recipes.infer.model import load
 from recipes.infer.sampling import Sampling
-from recipes.infer.text.chat import ChatTemplate
+from recipes.models.chat import ChatTemplate
 from recipes.models.checkpoint import Checkpoint
 
 HELLO = [{"role": "user", "content": "Hello"}]

@@ -5,7 +5,7 @@ import json
 import pytest
 from tokenizers import Tokenizer, processors
 
-from recipes.infer.text.chat import ChatTemplate
+from recipes.models.chat import ChatTemplate
 from recipes.models.checkpoint import Checkpoint
 from recipes.models.tokenizer import start_tokens
 from tests.recipes.llama_tokenizer import CONVERSATION, write_tokenizer

@@ -11,7 +11,7 @@ import typer
 from recipes.cli import Command, print_as_written, status
 from recipes.infer.commands import options
 from recipes.infer.commands.loading import cache_size, load_model
-from recipes.infer.sampling import NEW_TOKENS, Sampling
+from recipes.infer.sampling import NEW_TOKENS
 from recipes.infer.text.tokens import check_prompt, stream_text
 from recipes.text_files import open_text
 
@@ -39,13 +39,14 @@ def passkey(
     ] = None,
     seed: Annotated[int, typer.Option(help="Chooses the keys.")] = 0,
     model: options.ModelName = options.DEFAULT_MODEL,
+    adapter: options.Adapter = None,
     dtype: options.Dtype = "float32",
     quantize: options.Quantize = None,
 ) -> None:
     """Hide a number in a long prompt, ask for it, and show what the model answers."""
     from recipes.infer.quality.passkey import ANSWER_TOKENS, answers, hide
 
-    loaded = load_model(model, dtype, quantize)
+    loaded = load_model(model, dtype, quantize, adapter)
     lengths, depths = tokens or [cache_size(loaded, None)], depth or [0.1, 0.5, 0.9]
     trials = [hide(loaded, length, at, seed) for length in lengths for at in depths]
     line, found = "{:>6}  {:>6}  {:>5}  {:<6}  {}".format, 0
@@ -59,6 +60,7 @@ def passkey(
 
 @app.command(cls=Command)
 def endless(
+    context_: typer.Context,
     prompt: Prompt = None,
     file: PromptFile = None,
     window: Annotated[
@@ -71,19 +73,24 @@ def endless(
     temperature: options.Temperature = 0.8,
     top_k: options.TopK = None,
     top_p: options.TopP = 1.0,
+    min_p: options.MinP = 0.0,
+    presence_penalty: options.PresencePenalty = 0.0,
+    frequency_penalty: options.FrequencyPenalty = 0.0,
+    repetition_penalty: options.RepetitionPenalty = 1.0,
+    logit_bias: options.LogitBias = None,
     seed: options.Seed = None,
     model: options.ModelName = options.DEFAULT_MODEL,
+    adapter: options.Adapter = None,
     dtype: options.Dtype = "float32",
     quantize: options.Quantize = None,
 ) -> None:
     """Continue a text of any length for any length, in fixed memory. End tokens do not stop it."""
-    count = sys.maxsize if max_new_tokens is None else max_new_tokens
-    sampling = Sampling(count, temperature, ignore_eos=True, seed=seed, top_k=top_k, top_p=top_p)
+    sampling = options.sampling_from(context_, sys.maxsize, ignore_eos=True)
     from recipes.infer.long.reader import tokens_of
     from recipes.infer.long.sliding_window import SlidingWindow
 
     with _open_prompt(prompt, file) as text:
-        loaded = load_model(model, dtype, quantize)
+        loaded = load_model(model, dtype, quantize, adapter)
         reader = SlidingWindow(loaded, cache_size(loaded, window), sinks)
         status("Reading the prompt ...")
         logits = reader.prefill(tokens_of(loaded, text))
@@ -92,6 +99,7 @@ def endless(
 
 @app.command(cls=Command)
 def ring(
+    context_: typer.Context,
     prompt: Prompt = None,
     file: PromptFile = None,
     devices: Annotated[int, typer.Option(min=1, max=64, help="On a CPU, they are virtual.")] = 4,
@@ -104,21 +112,26 @@ def ring(
     temperature: options.Temperature = 0.0,
     top_k: options.TopK = None,
     top_p: options.TopP = 1.0,
+    min_p: options.MinP = 0.0,
+    presence_penalty: options.PresencePenalty = 0.0,
+    frequency_penalty: options.FrequencyPenalty = 0.0,
+    repetition_penalty: options.RepetitionPenalty = 1.0,
+    logit_bias: options.LogitBias = None,
     seed: options.Seed = None,
     model: options.ModelName = options.DEFAULT_MODEL,
+    adapter: options.Adapter = None,
     dtype: options.Dtype = "float32",
     quantize: options.Quantize = None,
 ) -> None:
     """Read a prompt on several devices with ring attention, and continue it on one."""
-    count = NEW_TOKENS if max_new_tokens is None else max_new_tokens
-    sampling = Sampling(count, temperature, seed=seed, top_k=top_k, top_p=top_p)
+    sampling = options.sampling_from(context_, NEW_TOKENS)
     from recipes.infer.intake import Intake
     from recipes.infer.long.reader import Reader, blocks_of
     from recipes.infer.long.ring import ring_of, ring_prefill
 
     with _open_prompt(prompt, file) as text:
         mesh = ring_of(devices)  # before the model, which would fix the number of devices
-        loaded = load_model(model, dtype, quantize)
+        loaded = load_model(model, dtype, quantize, adapter)
         context = loaded.config.max_position_embeddings
         job = Intake(loaded, context).text("".join(blocks_of(text)), sampling)
     ids, sampling = job.tokens, job.sampling

@@ -25,6 +25,7 @@ _COLUMNS = ("weights", "cache", "MB", "smaller", "kB/token", "perplexity", "chan
 def perplexity(
     file: TextFile,
     model: options.ModelName = options.DEFAULT_MODEL,
+    adapter: options.Adapter = None,
     context: Context = None,
     max_tokens: Annotated[int | None, MAX_TOKENS] = None,
     sinks: Annotated[
@@ -43,7 +44,7 @@ def perplexity(
     from recipes.infer.quality.perplexity import scores
 
     with open_text(file) as text:
-        loaded = load_model(model, dtype, quantize)
+        loaded = load_model(model, dtype, quantize, adapter)
         size = cache_size(loaded, context)
         reader = (
             Reader(loaded, size, quantize_cache)
@@ -61,6 +62,7 @@ def perplexity(
 def quantize(
     folder: Annotated[Path, typer.Argument(help="The new folder to save it in.")],
     model: options.ModelName = options.DEFAULT_MODEL,
+    adapter: options.Adapter = None,
     quantize: Annotated[Literal["int8", "int4"], typer.Option(help="The type of the weights.")] = "int4",
 ) -> None:
     """Save a model with 8-bit or 4-bit weights, as a folder that --model accepts."""
@@ -69,8 +71,8 @@ def quantize(
 
     folder = folder.expanduser()
     quantized_folder.require_unused(folder)  # before the wait
-    loaded = load_model(model, quantize=quantize)
-    quantized_folder.write(folder, loaded.checkpoint, loaded.params, quantize)
+    loaded = load_model(model, quantize=quantize, adapter=adapter)
+    quantized_folder.write(folder, loaded.checkpoint, loaded.params, quantize, loaded.end_tokens)
     print(f"Saved {weight_bytes(loaded.params) / 1e6:,.1f} MB of {quantize} weights in {folder}")
 
 
@@ -78,6 +80,7 @@ def quantize(
 def report(
     file: TextFile,
     model: options.ModelName = options.DEFAULT_MODEL,
+    adapter: options.Adapter = None,
     context: Context = None,
     max_tokens: Annotated[int, MAX_TOKENS] = 2048,
 ) -> None:
@@ -86,7 +89,7 @@ def report(
     from recipes.infer.quality.report import compare
 
     with open_text(file) as text:
-        loaded = load_model(model)
+        loaded = load_model(model, adapter=adapter)
         tokens = list(islice(tokens_of(loaded, text), max_tokens + 1))
     size, first = cache_size(loaded, context), None
     line = "{:<8} {:<8} {:>7} {:>8} {:>9} {:>11} {:>8} {:>9} {:>7}".format

@@ -18,6 +18,10 @@ app = typer.Typer()
 @app.command(cls=Command)
 def serve(
     model: options.ModelName = options.DEFAULT_MODEL,
+    adapter: options.Adapter = None,
+    served_model_name: Annotated[
+        str | None, typer.Option(help="The name that clients ask for.", show_default="that of --model")
+    ] = None,
     host: Annotated[str, typer.Option(help="The default lets only this machine connect.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
     max_queue: Annotated[int, typer.Option(min=1, help="The most unfinished prompts. More get 429.")] = 256,
@@ -31,18 +35,21 @@ def serve(
     ] = None,
 ) -> None:
     """Answer OpenAI's completions and chat API over HTTP."""
+    if served_model_name == "":
+        raise ValueError("--served-model-name is empty. Give it a value, or leave it out.")
+    name = served_model_name or model
     origins = list(map(check_origin, allow_origin or []))
     with _listen(host, port) as listener:  # before the wait for the model
         from recipes.infer.server.app import create_app
         from recipes.infer.server.shutdown import Server
 
-        engine, intake = load_engine(model, dtype, quantize, quantize_cache, cache_tokens)
+        engine, intake = load_engine(model, dtype, quantize, quantize_cache, cache_tokens, adapter)
         address, port = listener.getsockname()[:2]
         if not ipaddress.ip_address(address).is_loopback:
             print("The server asks for no key: anyone who can reach it can use it.", file=sys.stderr)
         address = f"[{address}]" if ":" in address else address
-        print(f"Serving {model} at http://{address}:{port}/v1", file=sys.stderr, flush=True)
-        Server(create_app(model, engine, intake, max_queue, origins)).run([listener])
+        print(f"Serving {name} at http://{address}:{port}/v1", file=sys.stderr, flush=True)
+        Server(create_app(name, engine, intake, max_queue, origins)).run([listener])
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -11,7 +11,7 @@ import typer
 from recipes.cli import Command, print_as_written, status
 from recipes.infer.commands import options
 from recipes.infer.commands.loading import load_engine
-from recipes.infer.sampling import ANSWER_TOKENS, NEW_TOKENS, Sampling
+from recipes.infer.sampling import ANSWER_TOKENS, MAX_CHOICES, NEW_TOKENS, Sampling
 from recipes.infer.text.prompts import read_prompts
 from recipes.infer.text.tokens import check_prompt
 
@@ -24,20 +24,41 @@ app = typer.Typer()
 
 @app.command(cls=Command)
 def generate(
+    context_: typer.Context,
     prompt: Annotated[str | None, typer.Argument(help="The text to continue, as it stands.")] = None,
     file: Annotated[
         Path | None, typer.Option(help="Prompts to run together, one a line, as text or JSONL. Prints JSONL.")
     ] = None,
     model: options.ModelName = options.DEFAULT_MODEL,
+    adapter: options.Adapter = None,
     max_new_tokens: Annotated[
         int | None, typer.Option(help=f"The most tokens to add. By default {NEW_TOKENS}, or as many as fit.")
     ] = None,
     temperature: options.Temperature = 0.0,
     top_k: options.TopK = None,
     top_p: options.TopP = 1.0,
+    min_p: options.MinP = 0.0,
+    presence_penalty: options.PresencePenalty = 0.0,
+    frequency_penalty: options.FrequencyPenalty = 0.0,
+    repetition_penalty: options.RepetitionPenalty = 1.0,
+    logit_bias: options.LogitBias = None,
     seed: options.Seed = None,
     stop: options.Stop = None,
+    json_object: options.JsonObject = False,
+    json_schema: options.JsonSchema = None,
     ignore_eos: Annotated[bool, typer.Option("--ignore-eos", help="Go on past the end token.")] = False,
+    n: Annotated[
+        int,
+        typer.Option(
+            "--n", min=1, max=MAX_CHOICES, help="Completions for each prompt. More than 1 prints JSONL."
+        ),
+    ] = 1,
+    logprobs: Annotated[
+        int | None,
+        typer.Option(
+            help="Print JSONL with the log-probabilities of each token and of this many of the likeliest."
+        ),
+    ] = None,
     dtype: options.Dtype = "float32",
     quantize: options.Quantize = None,
     quantize_cache: options.QuantizeCache = None,
@@ -51,44 +72,55 @@ def generate(
         )
     if prompt is not None:
         check_prompt(prompt)
-    records = read_prompts(file) if file else {}
-    count = NEW_TOKENS if max_new_tokens is None else max_new_tokens
-    sampling = Sampling(count, temperature, ignore_eos, seed, top_k, top_p, stop or ())
-    engine, intake = load_engine(model, dtype, quantize, quantize_cache, cache_tokens)
+    records = read_prompts(file) if file else {1: {"prompt": prompt}}
+    sampling = options.sampling_from(context_, NEW_TOKENS)
+    engine, intake = load_engine(model, dtype, quantize, quantize_cache, cache_tokens, adapter)
 
-    if prompt is not None:
+    if prompt is not None and n == 1 and logprobs is None:
         job = intake.text(prompt, sampling)
         status("Compiling the kernels ...")
         print_as_written(engine.stream(job))
-        if count and not job.text:
+        if sampling.max_new_tokens and not job.text:
             _note("The model added no text. Give it the start of a sentence, or ask a question with `chat`.")
         return
     jobs = []
     for line, record in records.items():  # all are checked before any runs
         try:
-            jobs.append(intake.text(record["prompt"], sampling))
+            jobs += intake.text(record["prompt"], sampling).choices(n)
         except ValueError as error:
-            raise ValueError(f"{file}, line {line}: {error}") from None
+            raise ValueError(f"{file}, line {line}: {error}" if file else error) from None
     status("Compiling the kernels ...")
-    for record, job in zip(records.values(), engine.complete(jobs), strict=True):
-        print(json.dumps({"input": record, "text": job.text, "finish_reason": job.finish_reason}), flush=True)
+    inputs = (record for record in records.values() for _ in range(n))
+    for record, job in zip(inputs, engine.complete(jobs), strict=True):
+        row = {"input": record, "text": job.text, "finish_reason": job.finish_reason}
+        scores = {} if logprobs is None else {"logprobs": [each._asdict() for each in job.logprobs]}
+        print(json.dumps(row | scores), flush=True)
 
 
 @app.command(cls=Command)
 def chat(
+    context_: typer.Context,
     message: Annotated[
         str | None, typer.Argument(help="One question. Without it, each line that you type is a turn.")
     ] = None,
     system: Annotated[str | None, typer.Option(help="Instructions that open the conversation.")] = None,
     model: options.ModelName = options.DEFAULT_MODEL,
+    adapter: options.Adapter = None,
     max_new_tokens: Annotated[
         int | None, typer.Option(help=f"The longest answer. By default {ANSWER_TOKENS}, or as many as fit.")
     ] = None,
     temperature: options.Temperature = 0.0,
     top_k: options.TopK = None,
     top_p: options.TopP = 1.0,
+    min_p: options.MinP = 0.0,
+    presence_penalty: options.PresencePenalty = 0.0,
+    frequency_penalty: options.FrequencyPenalty = 0.0,
+    repetition_penalty: options.RepetitionPenalty = 1.0,
+    logit_bias: options.LogitBias = None,
     seed: options.Seed = None,
     stop: options.Stop = None,
+    json_object: options.JsonObject = False,
+    json_schema: options.JsonSchema = None,
     dtype: options.Dtype = "float32",
     quantize: options.Quantize = None,
     quantize_cache: options.QuantizeCache = None,
@@ -97,9 +129,8 @@ def chat(
     """Talk to a chat model, in the format that its own template gives."""
     if message is not None:
         check_prompt(message)
-    count = ANSWER_TOKENS if max_new_tokens is None else max_new_tokens
-    sampling = Sampling(count, temperature, False, seed, top_k, top_p, stop or ())
-    engine, intake = load_engine(model, dtype, quantize, quantize_cache, cache_tokens)
+    sampling = options.sampling_from(context_, ANSWER_TOKENS)
+    engine, intake = load_engine(model, dtype, quantize, quantize_cache, cache_tokens, adapter)
     _ = intake.template  # a model without one is refused before anyone types
     status(
         "Compiling the kernels ..." if message else "The first answer waits for the compiler. Ctrl-D ends."

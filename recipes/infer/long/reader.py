@@ -63,9 +63,12 @@ class Reader:
 
     def generate(self, logits: np.ndarray, sampling: Sampling) -> Iterator[int]:
         """The tokens that follow what has been read, from the `logits` for the first of them."""
+        sampling.require_vocabulary(len(logits))
         random = np.random.default_rng(sampling.seed)
         for count in range(1, sampling.max_new_tokens + 1):
-            token = sampling.choose(logits, random)
+            # The penalties count the tokens that the cache still holds.
+            held = self.cached.tokens
+            token = sampling.choose(sampling.adjust(logits, held, max(len(held) - count + 1, 0)), random)
             yield token
             if count == sampling.max_new_tokens or (
                 token in self.model.end_tokens and not sampling.ignore_eos

@@ -19,7 +19,7 @@ from recipes.infer.long.reader import Reader
 from recipes.infer.paged_model import embed
 from recipes.models import decoder
 from recipes.models.config import Config
-from recipes.models.layers import Layers, Params
+from recipes.models.layers import Layers, Params, Window
 
 AXIS = "sequence"
 SPLIT = P(None, AXIS)  # of [batch, length, ...]
@@ -28,9 +28,9 @@ SPLIT = P(None, AXIS)  # of [batch, length, ...]
 class RingLayers(Layers):
     """Notes this device's keys and values, as [batch, length, key heads, head_dim]."""
 
-    def attention(self, query: Array, key: Array, value: Array) -> Array:
+    def attention(self, query: Array, key: Array, value: Array, window: Window = None) -> Array:
         self.to_cache = key.swapaxes(1, 2), value.swapaxes(1, 2)
-        return zoo.ring_attention(query, key, value, AXIS, is_causal=True, enable_gqa=True)
+        return zoo.ring_attention(query, key, value, AXIS, is_causal=True, enable_gqa=True, window=window)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -25,7 +25,7 @@ import safetensors.numpy
 import zoo
 from recipes.infer.quantization.rounding import GROUP, IN_4_BITS, IN_8_BITS, KINDS, as_matrix
 from recipes.models import decoder
-from recipes.models.checkpoint import Checkpoint
+from recipes.models.checkpoint import GENERATION, Checkpoint
 from recipes.models.config import Config
 from recipes.models.layers import Params
 from recipes.models.tensors import to_params
@@ -47,8 +47,13 @@ def require_unused(folder: Path) -> None:
         raise FileExistsError(f"{folder} is in use, and nothing is overwritten. Name a new folder.")
 
 
-def write(folder: Path, original: Checkpoint, params: Params, kind: str) -> None:
-    """Write `params`, which came from `original`. The folder appears whole or not at all."""
+def write(
+    folder: Path, original: Checkpoint, params: Params, kind: str, end_tokens: frozenset[int] = frozenset()
+) -> None:
+    """Write `params`, which came from `original`. The folder appears whole or not at all.
+
+    `end_tokens` may have more than the original's, which an adapter brought.
+    """
     require_unused(folder)
     folder = folder.resolve()
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -57,6 +62,9 @@ def write(folder: Path, original: Checkpoint, params: Params, kind: str) -> None
         draft.mkdir()
         for file in filter(original.has, COPIED):
             shutil.copyfile(original.path(file), draft / file)
+        if end_tokens - original.end_tokens():
+            settings = original.optional_settings(GENERATION) | {"eos_token_id": sorted(end_tokens)}
+            (draft / GENERATION).write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
         weights = safetensors.numpy.save({name: np.asarray(a) for name, a in _by_name(params).items()})
         (draft / WEIGHTS).write_bytes(weights)
         manifest = {"version": VERSION, "quantize": kind, "sha256": hashlib.sha256(weights).hexdigest()}

@@ -15,11 +15,13 @@ from fastapi.responses import StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from recipes.infer.constraint import SchemaError
 from recipes.infer.engine import Engine, Generation
 from recipes.infer.intake import Intake, TooLong
+from recipes.infer.server.answer import Answer
 from recipes.infer.server.metrics import Metrics
 from recipes.infer.server.origins import is_allowed
-from recipes.infer.server.protocol import Answer, Body, ChatBody, Json, Refusal, TextBody, parse
+from recipes.infer.server.protocol import Body, ChatBody, Json, Refusal, TextBody, parse
 
 MAX_BODY_BYTES = 2**20
 UPLOAD_SECONDS = 30
@@ -55,7 +57,8 @@ class Service:
 
     def require_room(self, count: int) -> None:
         if count > self.max_queue:
-            raise Refusal(400, f"Got {count} prompts, but the queue holds {self.max_queue}.", "prompt")
+            message = f"Got {count} prompts, counting each n times, but the queue holds {self.max_queue}."
+            raise Refusal(400, message, "prompt")
         if len(self._jobs) + count > self.max_queue:
             message = f"The queue is full: it holds {self.max_queue} prompts. Try again soon."
             raise Refusal(429, message, code="rate_limit_exceeded")
@@ -73,6 +76,10 @@ class Service:
 
     async def progress(self, jobs: Sequence[Generation]) -> AsyncIterator[tuple[int, str, str | None]]:
         """For each job with news: its number, its new text, and its finish reason if it has ended."""
+        while any(
+            job.is_scoring_prompt and not job.finish_reason for job in jobs
+        ):  # which an echo begins with
+            await self._stepped.wait()
         shown = dict.fromkeys(range(len(jobs)), 0)
         while shown:
             stepped = self._stepped
@@ -80,8 +87,8 @@ class Service:
                 reason = jobs[n].finish_reason  # first, since the engine's thread may still add text
                 new = jobs[n].pieces[shown[n] :]
                 shown[n] += len(new)
-                if jobs[n].error:
-                    raise Refusal(500, str(jobs[n].error))
+                if error := jobs[n].error:
+                    raise Refusal(400 if isinstance(error, SchemaError) else 500, str(error))
                 if reason:
                     del shown[n]
                 if new or reason:
@@ -151,15 +158,16 @@ def create_app(
             jobs = await asyncio.to_thread(body.jobs, intake)
         except (ValueError, TypeError) as error:
             code = "context_length_exceeded" if isinstance(error, TooLong) else None
-            raise Refusal(400, str(error), code=code) from None
+            param = "response_format" if "response_format" in str(error) else None
+            raise Refusal(400, str(error), param, code) from None
+        writer = await asyncio.to_thread(Answer, body, name, jobs, intake.tokenizer)
         service.submit(jobs, request)
-        writer = Answer(body, name, jobs)
         if body.stream:
             lines = _events(service, writer, body.stream_options.include_usage)
             return StreamingResponse(lines, 200, {"Cache-Control": "no-cache"}, "text/event-stream")
         async for _ in service.progress(jobs):
             pass
-        return _json(writer.whole())
+        return await asyncio.to_thread(lambda: _json(writer.whole()))
 
     @app.post("/v1/completions")
     async def completions(request: Request) -> Response:
@@ -178,6 +186,10 @@ def create_app(
         require_model(asked)
         return _json(card)
 
+    @app.get("/health")
+    async def health() -> Response:
+        return _json({"status": "ok"})
+
     @app.get("/metrics")
     async def metrics() -> Response:
         text = prometheus_client.generate_latest(service.metrics.registry)
@@ -189,7 +201,7 @@ def create_app(
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
-        routes = "POST /v1/completions and /v1/chat/completions, and GET /v1/models and /metrics"
+        routes = "POST /v1/completions and /v1/chat/completions, and GET /v1/models, /health and /metrics"
         message = f"There is no {request.method} {request.url.path}. The routes are {routes}."
         return _json(Refusal(error.status_code, message).body, error.status_code, error.headers)
 
@@ -216,11 +228,9 @@ async def _events(service: Service, writer: Answer, with_usage: bool) -> AsyncIt
     def event(data: Json) -> str:
         return f"data: {json.dumps(data)}\n\n"
 
-    is_first = True
     try:
         async for index, text, reason in service.progress(writer.jobs):
-            yield event(writer.chunk(index, text, reason, is_first) | ({"usage": None} if with_usage else {}))
-            is_first = False
+            yield event(writer.chunk(index, text, reason) | ({"usage": None} if with_usage else {}))
         if with_usage:
             yield event(writer.usage())
     except Refusal as refusal:  # too late for a status

@@ -1,33 +1,26 @@
-"""OpenAI's completions and chat API: what a request may hold, and the shape of an answer."""
+"""OpenAI's completions and chat API: what a request may hold, and the jobs that it asks for."""
 
 import json
-import time
-import uuid
-from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 import pydantic
 from pydantic import Field
 
-from recipes.infer.engine import Generation
 from recipes.infer.intake import Intake
-from recipes.infer.sampling import Sampling, UpTo
+from recipes.infer.jobs import Generation
+from recipes.infer.sampling import MAX_BIASES, MAX_CHOICES, MAX_LOGPROBS, RANGES, Sampling, UpTo
 
 Json = dict[str, Any]
 
 MAX_STOPS = 16
-# Options that are not built, each with the values that ask for nothing. Some clients always send those.
+MAX_ECHOED_LOGPROBS = 2**20  # in one answer. Unlike new tokens, they are cheap to ask for many times over.
+# Options that a route lacks, each with the values that ask for nothing. Some clients always send those.
 _NOT_BUILT: dict[str, list[Any]] = {
-    "n": [1],
     "best_of": [1],
-    "echo": [False],
+    "echo": [False],  # for chat
     "suffix": [""],
-    "logprobs": [False],
-    "top_logprobs": [0],
-    "logit_bias": [{}],
-    "presence_penalty": [0, 0.0],
-    "frequency_penalty": [0, 0.0],
-    "response_format": [{"type": "text"}],
+    "logprobs": [False],  # for completions, where it is a number
+    "top_logprobs": [0],  # for completions
     "tools": [[]],
     "tool_choice": ["none", "auto"],
     "tool_calls": [[]],
@@ -40,10 +33,7 @@ _NOT_BUILT: dict[str, list[Any]] = {
     "reasoning_effort": ["none"],
     "verbosity": ["medium"],
     "include_obfuscation": [False],
-    # From other servers, such as vLLM's and llama.cpp's.
-    "min_p": [0, 0.0],
-    "repetition_penalty": [1, 1.0],
-    "top_k": [-1, 0],  # other values are built
+    "top_k": [-1, 0],  # as other servers write "all"
 }
 # Labels for the caller's records, and hints about speed or price. No value of theirs changes an answer.
 _UNUSED = {
@@ -107,19 +97,33 @@ class _Message(_Fields):
         return {"role": role, "content": "\n".join(part.text for part in self.content)}
 
 
+def _ranged(name: str, default: float) -> Any:
+    return Field(default, ge=RANGES[name][0], le=RANGES[name][1])
+
+
 class Body(_Fields):
-    """What both routes take. The defaults are OpenAI's. `top_k` and `ignore_eos` are additions."""
+    """What both routes take. The defaults are OpenAI's."""
 
     model: str | None = None
     max_tokens: Annotated[int, Field(ge=0)] | None = None
     temperature: Annotated[float, Field(ge=0)] = 1.0
-    top_p: Annotated[float, Field(ge=0, le=1)] = 1.0
-    top_k: Annotated[int, Field(ge=1)] | None = None
+    top_p: float = _ranged("top_p", 1.0)
+    presence_penalty: float = _ranged("presence_penalty", 0.0)
+    frequency_penalty: float = _ranged("frequency_penalty", 0.0)
+    logit_bias: Annotated[
+        dict[str, Annotated[float, Field(ge=-100, le=100)]], Field(max_length=MAX_BIASES)
+    ] = {}
+    response_format: Json | None = None
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     seed: int | None = None
     stop: Annotated[list[str], Field(max_length=MAX_STOPS)] = []
-    ignore_eos: bool = False
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
+    # Additions, under vLLM's names.
+    top_k: Annotated[int, Field(ge=1)] | None = None
+    min_p: float = _ranged("min_p", 0.0)
+    repetition_penalty: float = _ranged("repetition_penalty", 1.0)
+    ignore_eos: bool = False
 
     @pydantic.field_validator("stop", mode="before")
     @classmethod
@@ -128,21 +132,24 @@ class Body(_Fields):
 
     @property
     def size(self) -> int:
-        """The number of prompts."""
-        return 1
+        """The number of choices."""
+        return self.n
 
     def jobs(self, intake: Intake) -> list[Generation]:
         raise NotImplementedError
 
-    def sampling(self, *limits: int | None) -> Sampling:
+    def sampling(self, *limits: int | None, logprobs: int | None) -> Sampling:
         """The first of the limits that is given counts."""
         count = next(limit for limit in limits if limit is not None)
         seed = None if self.seed is None else self.seed % 2**64  # OpenAI takes negative ones
-        return Sampling(count, self.temperature, self.ignore_eos, seed, self.top_k, self.top_p, self.stop)
+        same = ("temperature", "ignore_eos", "top_k", "stop", "logit_bias", "response_format", *RANGES)
+        return Sampling(count, seed=seed, logprobs=logprobs, **{name: getattr(self, name) for name in same})
 
 
 class TextBody(Body):
     prompt: list[Any]
+    echo: bool = False
+    logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | None = None
 
     @pydantic.field_validator("prompt", mode="before")
     @classmethod
@@ -156,20 +163,33 @@ class TextBody(Body):
 
     @property
     def size(self) -> int:
-        return len(self.prompt)
+        return len(self.prompt) * self.n
 
     def jobs(self, intake: Intake) -> list[Generation]:
-        sampling = self.sampling(self.max_tokens, UpTo(16))
-        return [(intake.text if isinstance(p, str) else intake.tokens)(p, sampling) for p in self.prompt]
+        sampling = self.sampling(self.max_tokens, UpTo(16), logprobs=self.logprobs)
+        leaders = [(intake.text if isinstance(p, str) else intake.tokens)(p, sampling) for p in self.prompt]
+        if self.echo and self.logprobs is not None:
+            count = sum(job.prompt_length for job in leaders) * self.n * (1 + self.logprobs)
+            if count > MAX_ECHOED_LOGPROBS:
+                message = f"echo asks for {count} log-probabilities, but the limit is {MAX_ECHOED_LOGPROBS}."
+                raise Refusal(400, f"{message} Lower n or logprobs, or send fewer prompts.", "echo")
+            for job in leaders:
+                job.score_prompt()
+        return [job for leader in leaders for job in leader.choices(self.n)]
 
 
 class ChatBody(Body):
     messages: Annotated[list[_Message], Field(min_length=1)]
     max_completion_tokens: Annotated[int, Field(ge=0)] | None = None
+    logprobs: bool = False
+    top_logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] = 0
 
     def jobs(self, intake: Intake) -> list[Generation]:
-        sampling = self.sampling(self.max_completion_tokens, self.max_tokens, UpTo(intake.room))
-        return [intake.chat([message.plain() for message in self.messages], sampling)]
+        if self.top_logprobs and not self.logprobs:
+            raise Refusal(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
+        limits = self.max_completion_tokens, self.max_tokens, UpTo(intake.room)
+        sampling = self.sampling(*limits, logprobs=self.top_logprobs if self.logprobs else None)
+        return intake.chat([message.plain() for message in self.messages], sampling).choices(self.n)
 
 
 def parse(kind: type[Body], data: bytes) -> Body:
@@ -191,35 +211,3 @@ def parse(kind: type[Body], data: bytes) -> Body:
     if first["type"] == "model_type":
         problem = "it must be a JSON object"
     raise Refusal(400, f"{name}: {problem}.", name)
-
-
-class Answer:
-    """Writes the answer to one request, whole or in chunks."""
-
-    def __init__(self, body: Body, model: str, jobs: Sequence[Generation]) -> None:
-        self.jobs, self.is_chat = jobs, isinstance(body, ChatBody)
-        kind = "chat.completion.chunk" if body.stream else "chat.completion"
-        self._head = {
-            "id": f"{'chatcmpl' if self.is_chat else 'cmpl'}-{uuid.uuid4().hex}",
-            "object": kind if self.is_chat else "text_completion",
-            "created": int(time.time()),
-            "model": model,
-        }
-
-    def whole(self) -> Json:
-        choices = [self._choice(n, job.text, job.finish_reason, "message") for n, job in enumerate(self.jobs)]
-        return self.usage() | {"choices": choices}
-
-    def chunk(self, index: int, text: str, finish_reason: str | None, is_first: bool) -> Json:
-        return self._head | {"choices": [self._choice(index, text, finish_reason, "delta", is_first)]}
-
-    def usage(self) -> Json:
-        prompt = sum(job.prompt_length for job in self.jobs)
-        total = sum(len(job.tokens) for job in self.jobs)
-        usage = {"prompt_tokens": prompt, "completion_tokens": total - prompt, "total_tokens": total}
-        return self._head | {"choices": [], "usage": usage}
-
-    def _choice(self, index: int, text: str, reason: str | None, key: str, with_role: bool = True) -> Json:
-        message = ({"role": "assistant"} if with_role else {}) | {"content": text}
-        content = {key: message} if self.is_chat else {"text": text}
-        return {"index": index, **content, "logprobs": None, "finish_reason": reason}

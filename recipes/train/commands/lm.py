@@ -8,7 +8,7 @@ import typer
 
 from recipes.cli import Command
 from recipes.train.commands.options import Out, Overwrite, Resume, SaveEvery, Seed, Steps, settings_from
-from recipes.train.lm.settings import NEW_MODEL, Settings
+from recipes.train.lm.settings import CONTEXT, NEW_MODEL, Settings
 
 app = typer.Typer()
 
@@ -41,7 +41,7 @@ def lm(
     data: Annotated[
         str | None,
         _data(
-            "A text file. The last tenth is held out.",
+            "Text, or JSONL with messages, prompt and completion, or text. A tenth is held out.",
             default="Python's help pages",
             metavar="FILE",
             callback=_anchored,
@@ -57,7 +57,10 @@ def lm(
     layers: Annotated[int | None, _model("Transformer layers.", default=NEW_MODEL["layers"])] = None,
     heads: Annotated[int | None, _model("Attention heads.", default=NEW_MODEL["heads"])] = None,
     width: Annotated[int | None, _model("Features for each token.", default=NEW_MODEL["width"])] = None,
-    context: Annotated[int | None, _model("Tokens in a row.", default=NEW_MODEL["context"])] = None,
+    context: Annotated[
+        int | None,
+        _model("Tokens in a row.", default=f"{CONTEXT}; JSONL with --init: its longest, up to 512"),
+    ] = None,
     experts: Annotated[int | None, _model("Experts in a layer of moe. A token meets two.", default=4)] = None,
     init: Annotated[
         str | None,
@@ -65,10 +68,15 @@ def lm(
             "Fine-tune this model: its name on Hugging Face, or a folder.", metavar="NAME", callback=_anchored
         ),
     ] = None,
-    lora: Annotated[int | None, _model("Train only LoRA adapters of this rank.", metavar="RANK")] = None,
+    lora: Annotated[
+        int | None, _model("Train only LoRA adapters of this rank, and write adapter/ too.", metavar="RANK")
+    ] = None,
     batch_size: Annotated[int, _learning("Rows in a batch, over all devices.")] = Settings.batch_size,
     learning_rate: Annotated[
-        float | None, _learning("The peak.", default="0.4 / width, at most 5e-3; --init 5e-5; --lora 3e-4")
+        float | None,
+        _learning(
+            "The peak.", default="0.4 / width, at most 5e-3; --init 5e-5; --lora 3e-4, or on JSONL 1e-3"
+        ),
     ] = None,
     warmup_steps: Annotated[
         int | None, _learning("Steps to reach the peak.", default="50; --init 10")

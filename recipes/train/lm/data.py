@@ -54,6 +54,16 @@ class Data:
         starts = np.pad(starts, (0, -len(starts) % rows), constant_values=len(self.held_out))
         return (self._cut(self.held_out, some) for some in starts.reshape(-1, rows))
 
+    def highest_token(self) -> int:
+        return int(max(self.training.max(), self.held_out.max()))
+
+    def opening(self) -> list[int]:
+        """Held-out tokens for the trained model to continue."""
+        return [int(self.held_out[0])]
+
+    def summary(self) -> str:
+        return f"{len(self.training):,} tokens to train on and {len(self.held_out):,} held out"
+
     def _cut(self, stream: np.ndarray, starts: np.ndarray) -> Batch:
         column = np.arange(self.context)
         index = starts[..., None] + column
@@ -97,9 +107,7 @@ def pieces(text: str) -> Iterator[str]:
 
 def tokenize(settings: Settings, text: str, vocabulary: Vocabulary, context: int) -> Data:
     tokenizer = vocabulary.tokenizer
-    for character in sorted(set(text)):
-        if not character.isspace() and not tokenizer.encode(character, add_special_tokens=False).ids:
-            raise ValueError(f"The tokenizer has no token for {character!r}, which is in the data.")
+    vocabulary.require_characters(text)
     if settings.pack and not vocabulary.end_tokens:
         raise ValueError("--pack needs a tokenizer with an end token, but this one has none.")
     start, end = (vocabulary.start_tokens, vocabulary.end_tokens[:1]) if settings.pack else ([], [])

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 
 import zoo
-from recipes.models.layers import Layers, Params
+from recipes.models.layers import Layers, Params, Window
 from recipes.train.lm.data import Batch
 from recipes.train.lm.model import LORA_SCALE
 from recipes.train.lm.settings import Settings
@@ -33,9 +33,9 @@ class TrainingLayers(Layers):
     def multiply(self, x: Array, weights: Params, name: str) -> Array:
         return super().linear(x, weights, name)
 
-    def attention(self, query: Array, key: Array, value: Array) -> Array:
+    def attention(self, query: Array, key: Array, value: Array, window: Window = None) -> Array:
         return self.ops.scaled_dot_product_attention(
-            query, key, value, is_causal=True, enable_gqa=True, segment_ids=self.segments
+            query, key, value, is_causal=True, enable_gqa=True, segment_ids=self.segments, window=window
         )
 
     def experts(self, x: Array, weights: Params, k: int) -> Array:

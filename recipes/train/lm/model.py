@@ -11,14 +11,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from recipes.models import decoder
+from recipes.models import adapter, decoder
+from recipes.models.adapter import ADAPTED
 from recipes.models.config import Config
 from recipes.models.layers import Params
 from recipes.models.tensors import Tensor, to_params
 from recipes.train.lm.settings import MODEL_TYPES, Settings
 from recipes.train.lm.tokenizer import Vocabulary
 
-ADAPTED = ("query", "key", "value", "out", "gate", "up", "down")
 LORA_SCALE = 2.0  # α / rank, in the terms of Hu and others (2021)
 
 
@@ -49,7 +49,7 @@ def new_config(settings: Any, vocab_size: int) -> Config:
 def check_pretrained(settings: Settings, config: Config) -> None:
     """Refuse flags that contradict the model that --init names."""
     its_own = {
-        "arch": {kind: arch for arch, kind in MODEL_TYPES.items()}[config.model_type],
+        "arch": {kind: arch for arch, kind in MODEL_TYPES.items()}.get(config.model_type, config.model_type),
         "layers": config.num_hidden_layers,
         "heads": config.num_attention_heads,
         "width": config.hidden_size,
@@ -105,9 +105,20 @@ def write(folder: Path, config: Config, params: Params, vocabulary: Vocabulary) 
     for name in ADAPTED:
         if f"{name}_a" in layers:
             layers[name] = layers[name] + LORA_SCALE * layers.pop(f"{name}_b") @ layers.pop(f"{name}_a")
-    one_by_one = [{name: x[n] for name, x in layers.items()} for n in range(config.num_hidden_layers)]
     start, ends = next(iter(vocabulary.start_tokens), None), vocabulary.end_tokens
     # Without these two, transformers would assume the tokens of the original GPT-2 or Llama.
     tokens = {"bos_token_id": start, "eos_token_id": ends[0] if len(ends) == 1 else ends or None}
-    decoder.write_model(folder, config, params | {"layers": one_by_one}, dtype="float32", **tokens)
+    decoder.write_model(
+        folder, config, params | {"layers": _one_by_one(config, layers)}, dtype="float32", **tokens
+    )
     vocabulary.write(folder)
+
+
+def write_adapter(folder: Path, config: Config, adapters: Params, base: str) -> None:
+    """Write LoRA's matrices alone, in PEFT's format. `base` names the model that they belong to."""
+    layers = jax.tree.map(np.asarray, adapters["layers"])
+    adapter.write(folder, config, _one_by_one(config, layers), LORA_SCALE, base)
+
+
+def _one_by_one(config: Config, layers: Params) -> list[Params]:
+    return [{name: x[n] for name, x in layers.items()} for n in range(config.num_hidden_layers)]

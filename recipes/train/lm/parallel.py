@@ -25,7 +25,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from recipes.models.config import Config
-from recipes.models.layers import Params
+from recipes.models.layers import Params, Window
 from recipes.train.lm.data import Batch
 from recipes.train.lm.layers import TrainingLayers
 from recipes.train.lm.settings import LAYOUTS, Settings
@@ -41,6 +41,7 @@ _SPLITS: dict[str, tuple[str | None, ...]] = {
     **dict.fromkeys([*_OPENING, "downs"], (TENSOR, SHARDS)),
     **dict.fromkeys([*_CLOSING, "gates", "ups"], (SHARDS, TENSOR)),
     **{f"{name}_bias": (TENSOR,) for name in _OPENING},
+    **dict.fromkeys(["query_norm", "key_norm"], (None,)),  # every head has the same
     **{f"{name}_b": (TENSOR, None) for name in _OPENING},  # LoRA's adapters
     **{f"{name}_a": (None, TENSOR) for name in _CLOSING},
     **{f"{name}_b": (SHARDS, None) for name in _CLOSING},
@@ -79,11 +80,11 @@ class ParallelLayers(TrainingLayers):
         product = self.ops.all_gather_matmul if by_outputs else self.ops.matmul_reduce_scatter
         return product(x, weights[name].T, TENSOR) + weights.get(f"{name}_bias", 0)
 
-    def attention(self, query: Array, key: Array, value: Array) -> Array:
+    def attention(self, query: Array, key: Array, value: Array, window: Window = None) -> Array:
         if self.settings.ring_attention == 1:
-            return super().attention(query, key, value)
+            return super().attention(query, key, value, window)
         return self.ops.ring_attention(
-            query, key, value, RING, is_causal=True, enable_gqa=True, segment_ids=self.segments
+            query, key, value, RING, is_causal=True, enable_gqa=True, segment_ids=self.segments, window=window
         )
 
     def experts(self, x: Array, weights: Params, k: int) -> Array:

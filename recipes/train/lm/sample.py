@@ -1,6 +1,7 @@
 """Let a newly trained model write: one token at a time, on the simplest KV cache."""
 
 import functools
+from collections.abc import Collection
 from pathlib import Path
 
 import jax
@@ -12,7 +13,7 @@ import zoo
 from recipes.models import decoder
 from recipes.models.checkpoint import Checkpoint
 from recipes.models.config import Config
-from recipes.models.layers import Layers, Params
+from recipes.models.layers import Layers, Params, Window
 
 TEMPERATURE = 0.8
 
@@ -24,11 +25,11 @@ class _CachedLayers(Layers):
         super().__init__()
         self.cache, self.position = cache, position
 
-    def attention(self, query: Array, key: Array, value: Array) -> Array:
+    def attention(self, query: Array, key: Array, value: Array, window: Window = None) -> Array:
         self.cache = lax.dynamic_update_slice_in_dim(self.cache, jnp.stack([key, value]), self.position, 3)
         keys, values = self.cache
         return zoo.scaled_dot_product_attention(
-            query, keys, values, enable_gqa=True, kv_lengths=self.position + 1
+            query, keys, values, is_causal=True, enable_gqa=True, q_offset=self.position, window=window
         )
 
 
@@ -44,16 +45,16 @@ def _read(
     return decoder.logits(config, Layers(), params, x)[0, 0], [own.cache for own in layers]
 
 
-def sample(folder: Path, first_token: int, length: int, seed: int) -> str:
-    """So many tokens of text. Whenever the model's context is full, it goes on from the latter half."""
+def sample(folder: Path, opening: list[int], length: int, seed: int, ends: Collection[int] = ()) -> str:
+    """So many more tokens, or up to one of `ends`. With a full context, it goes on from the latter half."""
     checkpoint, random = Checkpoint(folder), np.random.default_rng(seed)
     config = decoder.read_config(checkpoint)
     params = jax.device_put(decoder.read_params(checkpoint, config, "float32"))
-    context = min(config.max_position_embeddings, length)
+    context = min(config.max_position_embeddings, len(opening) + length - 1)
     shape = (2, 1, config.num_key_value_heads, context, config.head_dim)
-    caches, tokens = [jnp.zeros(shape, jnp.float32) for _ in params["layers"]], [first_token]
+    caches, tokens = [jnp.zeros(shape, jnp.float32) for _ in params["layers"]], list(opening)
     first = read = 0  # the cache holds tokens[first:read]
-    while len(tokens) <= length:
+    while len(tokens) < len(opening) + length:
         if read - first == context:
             first = read = len(tokens) - max(context // 2, 1)
         logits, caches = _read(config, params, caches, tokens[read], read - first)
@@ -61,6 +62,8 @@ def sample(folder: Path, first_token: int, length: int, seed: int) -> str:
         if read == len(tokens):
             # The largest of the scores plus Gumbel noise is distributed as their softmax.
             tokens.append(int(np.argmax(np.asarray(logits) / TEMPERATURE + random.gumbel(size=logits.shape))))
+            if tokens[-1] in ends:
+                break
     text = checkpoint.tokenizer().decode(tokens, skip_special_tokens=False)
     # A model that has learnt little writes any byte, and some would be commands to the terminal.
     return "".join(c if c.isprintable() or c in "\n\t" else "\N{REPLACEMENT CHARACTER}" for c in text)

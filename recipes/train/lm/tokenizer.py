@@ -9,7 +9,7 @@ from pathlib import Path
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from recipes.models.checkpoint import TEMPLATE, Checkpoint
-from recipes.models.tokenizer import start_tokens
+from recipes.models.tokenizer import special_tokens, start_tokens
 from recipes.text_files import read_text
 from recipes.train.folder import VERSION
 
@@ -24,6 +24,7 @@ class Vocabulary:
     end_tokens: list[int]
     source: Checkpoint | None = None
     start_tokens: list[int] = dataclasses.field(default_factory=list)
+    _known: set[str] = dataclasses.field(default_factory=set, repr=False, compare=False)
 
     @classmethod
     def of_characters(cls, text: str, *, with_end: bool) -> "Vocabulary":
@@ -58,6 +59,21 @@ class Vocabulary:
     @property
     def size(self) -> int:
         return max(self.tokenizer.get_vocab().values()) + 1
+
+    @functools.cached_property
+    def text_end(self) -> int:
+        """Of several end tokens, the one that the tokenizer's own settings name."""
+        named = special_tokens(self.source.tokenizer_settings()).get("eos_token", "") if self.source else ""
+        return next(
+            (n for n in self.end_tokens if self.tokenizer.id_to_token(n) == named), self.end_tokens[0]
+        )
+
+    def require_characters(self, text: str) -> None:
+        """Byte-pair encoding drops a character that it was not trained on."""
+        for character in sorted(set(text) - self._known):
+            if not character.isspace() and not self.tokenizer.encode(character, add_special_tokens=False).ids:
+                raise ValueError(f"The tokenizer has no token for {character!r}, which is in the data.")
+            self._known.add(character)
 
     @functools.cached_property
     def files(self) -> dict[str, str]:

@@ -1,0 +1,113 @@
+"""The shape of an answer in OpenAI's API, whole or in chunks."""
+
+import codecs
+import time
+import uuid
+from collections.abc import Sequence
+
+from tokenizers import Tokenizer
+
+from recipes.infer.jobs import Generation
+from recipes.infer.logprobs import Logprob
+from recipes.infer.server.protocol import Body, ChatBody, Json, TextBody
+from recipes.infer.text.spelling import Spelling, spelling_of
+
+
+class Answer:
+    """Writes the answer to one request. Choice `index` is that of `jobs[index]`."""
+
+    def __init__(self, body: Body, model: str, jobs: Sequence[Generation], tokenizer: Tokenizer) -> None:
+        self.jobs, self.is_chat, self._n = jobs, isinstance(body, ChatBody), body.n
+        self._echoes = isinstance(body, TextBody) and body.echo
+        self._spelling = None if jobs[0].sampling.logprobs is None else spelling_of(tokenizer)
+        self._prompts = [
+            prompt if isinstance(prompt, str) else tokenizer.decode(prompt, skip_special_tokens=False)
+            for prompt in (body.prompt if isinstance(body, TextBody) else [])
+        ]
+        self._sent: dict[int, int] = {}  # for each choice that has begun, its log-probabilities so far
+        kind = "chat.completion.chunk" if body.stream else "chat.completion"
+        self._head = {
+            "id": f"{'chatcmpl' if self.is_chat else 'cmpl'}-{uuid.uuid4().hex}",
+            "object": kind if self.is_chat else "text_completion",
+            "created": int(time.time()),
+            "model": model,
+        }
+
+    def whole(self) -> Json:
+        choices = [self._choice(n, job.text, job.finish_reason, "message") for n, job in enumerate(self.jobs)]
+        return self.usage() | {"choices": choices}
+
+    def chunk(self, index: int, text: str, finish_reason: str | None) -> Json:
+        return self._head | {"choices": [self._choice(index, text, finish_reason, "delta")]}
+
+    def usage(self) -> Json:
+        """A prompt counts once, however many choices it has."""
+        prompt = sum(job.prompt_length for job in self.jobs[:: self._n])
+        new = sum(len(job.new_tokens) for job in self.jobs)
+        usage = {"prompt_tokens": prompt, "completion_tokens": new, "total_tokens": prompt + new}
+        return self._head | {"choices": [], "usage": usage}
+
+    def _choice(self, index: int, text: str, reason: str | None, key: str) -> Json:
+        """The choice's new text, and the log-probabilities that have not been sent."""
+        job, is_first, sent = self.jobs[index], index not in self._sent, self._sent.get(index, 0)
+        new = job.logprobs[sent:]
+        self._sent[index] = sent + len(new)
+        if self.is_chat:
+            message = ({"role": "assistant"} if is_first else {}) | {"content": text}
+            logprobs = self._spelling and _for_chat(self._spelling, new)
+            return {"index": index, key: message, "logprobs": logprobs, "finish_reason": reason}
+
+        prompt = self._prompts[index // self._n]
+        offsets = [len(prompt) + offset for offset in job.offsets[sent : sent + len(new)]]
+        logprobs = self._spelling and _for_text(self._spelling, new, offsets)
+        if self._echoes and is_first:
+            text = prompt + text
+            if self._spelling and logprobs:
+                echoed = _for_prompt(self._spelling, self.jobs[index - index % self._n], prompt)
+                logprobs = {name: echoed[name] + values for name, values in logprobs.items()}
+        return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": reason}
+
+
+def _for_chat(spelling: Spelling, found: list[Logprob]) -> Json:
+    def entry(token: int, logprob: float) -> Json:
+        return {"token": spelling.text(token), "logprob": logprob, "bytes": list(spelling.bytes(token))}
+
+    content = [
+        entry(token, logprob) | {"top_logprobs": [entry(*other) for other in top.items()]}
+        for token, logprob, top in found
+    ]
+    return {"content": content, "refusal": None}
+
+
+def _for_text(spelling: Spelling, found: list[Logprob], offsets: list[int]) -> Json:
+    def alternatives(token: int, logprob: float, top: dict[int, float]) -> dict[str, float]:
+        """The token itself is always among them. Of two that look the same, the likelier stands."""
+        by_text: dict[str, float] = {}
+        for other, value in (top | {token: logprob}).items():
+            by_text.setdefault(spelling.text(other), value)
+        return by_text
+
+    return {
+        "tokens": [spelling.text(each.token_id) for each in found],
+        "token_logprobs": [each.logprob for each in found],
+        "top_logprobs": [alternatives(*each) for each in found],
+        "text_offset": offsets,
+    }
+
+
+def _for_prompt(spelling: Spelling, job: Generation, prompt: str) -> Json:
+    """Nothing predicts the first token, so its log-probabilities are null."""
+    offsets, at, decoder = [], 0, codecs.getincrementaldecoder("utf-8")("replace")
+    for token in job.tokens[: job.prompt_length]:
+        offsets.append(at)
+        # The tokenizer may have added a start token, or a space, that the prompt lacks.
+        piece = decoder.decode(spelling.bytes(token))
+        at += next((len(form) for form in (piece, piece.removeprefix(" ")) if prompt.startswith(form, at)), 0)
+    first = {
+        "tokens": spelling.text(job.tokens[0]),
+        "token_logprobs": None,
+        "top_logprobs": None,
+        "text_offset": 0,
+    }
+    rest = _for_text(spelling, job.prompt_logprobs, offsets[1:])
+    return {name: [first[name], *values] for name, values in rest.items()}
