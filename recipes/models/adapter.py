@@ -83,6 +83,8 @@ class Adapter:
                 f"{SETTINGS} has {refused[0]} = {value!r}, but only plain LoRA is supported."
             )
         self._files = tensor_files(self.checkpoint.path(WEIGHTS))
+        if not self._files:
+            raise ValueError(f"{self.checkpoint.path(WEIGHTS)} holds no tensor, so it would change nothing.")
 
     def merged(self, model: Checkpoint, config: Config, params: Params) -> Params:
         """The model's `params`, with the adapter added to their matrices."""

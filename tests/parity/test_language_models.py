@@ -5,23 +5,28 @@ import os
 import subprocess
 import sys
 
+import jax
 import numpy as np
 import pytest
 import torch
 import transformers
 from safetensors.numpy import load_file, save_file
-from tokenizers import Tokenizer, models
 
+import zoo
 from recipes.infer import LLM
+from recipes.infer.long.reader import Reader
+from recipes.infer.long.ring import ring_of, ring_prefill
 from recipes.infer.model import load
+from recipes.infer.quantization import folder as quantized_folder
 from recipes.infer.sampling import Sampling
 from recipes.models import decoder
 from recipes.models.chat import ChatTemplate
 from recipes.models.checkpoint import Checkpoint
+from recipes.train.lm.sample import _read
+from tests.parity.tiny_models import COMMON, DISTILGPT2, IDS, SMOLLM2, TINY, save_tiny, their_logits
 
 pytestmark = pytest.mark.slow
 
-SMOLLM2, DISTILGPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
 NEW = 32
 LOG = "".join(f"On day {n} the ship sailed {n * 7 % 90} miles north. " for n in range(1, 19))
 PROMPTS = [
@@ -64,11 +69,6 @@ def _one_torch_thread():
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(threads)
-
-
-def their_logits(model, ids):
-    with torch.no_grad():
-        return model(torch.tensor([ids])).logits[0].numpy()
 
 
 def their_tokens(model, ids):
@@ -114,44 +114,62 @@ def test_top_k_and_top_p_keep_the_same_tokens():
     assert drawn == set(np.flatnonzero(scores[0].isfinite()))
 
 
-COMMON = {"vocab_size": 101, "bos_token_id": 0, "eos_token_id": 0, "initializer_range": 0.2}
-SIZES = COMMON | {"hidden_size": 36, "intermediate_size": 52, "num_hidden_layers": 2, "head_dim": 10}
-SIZES |= {"num_attention_heads": 6, "num_key_value_heads": 2}
-LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
-TINY = {
-    "linear RoPE, untied": transformers.LlamaConfig(
-        **SIZES, rope_parameters={"rope_type": "linear", "rope_theta": 321.0, "factor": 4.0}
-    ),
-    "llama3 RoPE, tied, biases": transformers.LlamaConfig(
-        **SIZES,
-        tie_word_embeddings=True,
-        attention_bias=True,
-        rope_parameters={"rope_type": "llama3", "rope_theta": 321.0, "factor": 8.0, **LLAMA3},
-    ),
-    "mixtral": transformers.MixtralConfig(**SIZES, num_local_experts=4, sliding_window=45),
-    "mistral": transformers.MistralConfig(**SIZES, sliding_window=45),
-    "mistral, no window": transformers.MistralConfig(**SIZES, sliding_window=None),
-    "qwen2": transformers.Qwen2Config(**SIZES, tie_word_embeddings=True, sliding_window=45),
-    "qwen3": transformers.Qwen3Config(**SIZES),
-    "qwen3, biases, a window": transformers.Qwen3Config(
-        **SIZES, attention_bias=True, use_sliding_window=True, sliding_window=45, max_window_layers=0
-    ),
-    "gpt2, untied, exact GELU": transformers.GPT2Config(
-        **COMMON, n_embd=36, n_layer=2, n_head=3, tie_word_embeddings=False, activation_function="gelu"
-    ),
-}
-IDS = np.random.default_rng(0).integers(101, size=200).tolist()
+def test_the_repetition_penalty_and_min_p_keep_the_same_tokens():
+    logits, random, seen = np.random.default_rng(0).normal(size=40), np.random.default_rng(1), list(range(20))
+    scores = transformers.RepetitionPenaltyLogitsProcessor(1.7)(
+        torch.tensor([seen]), torch.tensor(logits[None])
+    )
+    sampling = Sampling(1, 0.7, top_p=0.9, min_p=0.2, repetition_penalty=1.7)
+    adjusted = sampling.adjust(logits, seen, 10)
+    np.testing.assert_allclose(adjusted, scores[0])
+    scores = transformers.MinPLogitsWarper(0.2)(None, transformers.TopPLogitsWarper(0.9)(None, scores / 0.7))
+    assert {sampling.choose(adjusted, random) for _ in range(2000)} == set(
+        np.flatnonzero(scores[0].isfinite())
+    )
 
 
-def save_tiny(config, folder, **options):
-    """A model made by transformers, with biases and norms that differ from their initial 0 and 1."""
-    torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
-    for vector in (weight.data for weight in model.parameters() if weight.ndim == 1):
-        vector += 0.2 * torch.randn_like(vector)
-    model.save_pretrained(folder, **options)
-    Tokenizer(models.BPE()).save(str(folder / "tokenizer.json"))
-    return model
+@pytest.mark.parametrize(
+    ("name", "kind"), [("mistral", "int8"), ("qwen2", "int4"), ("qwen3, biases, a window", "int4")]
+)
+def test_a_quantized_folder_is_the_model_with_rounded_weights(tmp_path, name, kind):
+    save_tiny(TINY[name], tmp_path)
+    model = load(tmp_path, quantize=kind)
+    quantized_folder.write(tmp_path / "small", model.checkpoint, model.params, kind)
+
+    def is_quantized(x):
+        return isinstance(x, zoo.Quantized)
+
+    rounded = jax.tree.map(
+        lambda x: zoo.dequantize(x) if is_quantized(x) else x, model.params, is_leaf=is_quantized
+    )
+    decoder.write_model(tmp_path, model.config, rounded)
+    expected = their_logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path), IDS)
+    np.testing.assert_allclose(LLM(tmp_path / "small").logits(IDS), expected, atol=1e-4)
+
+
+def test_a_sliding_window_while_decoding_on_a_ring_and_in_a_training_sample(tmp_path):
+    expected, model = their_logits(save_tiny(TINY["mistral"], tmp_path), IDS), load(tmp_path)
+    reader = Reader(model, 200)
+    found = [ring_prefill(reader, IDS[:120], ring_of(4)), *(reader.prefill([token]) for token in IDS[120:])]
+    np.testing.assert_allclose(found, expected[119:], atol=1e-4)
+    caches = [np.zeros((2, 1, 2, 60, 10), np.float32)] * 2
+    for n in range(60):
+        logits, caches = _read(model.config, model.params, caches, IDS[n], n)
+    np.testing.assert_allclose(logits, expected[59], atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["mistral", "mixtral", "qwen2", "qwen3"])
+def test_the_defaults_of_a_config_are_those_of_transformers(tmp_path, kind):
+    sizes = {"vocab_size": 9, "hidden_size": 64, "intermediate_size": 8, "num_hidden_layers": 1}
+    (tmp_path / "config.json").write_text(json.dumps(sizes | {"model_type": kind, "num_attention_heads": 32}))
+    ours, theirs = (
+        decoder.read_config(Checkpoint(tmp_path)),
+        transformers.AutoConfig.from_pretrained(tmp_path),
+    )
+    for name in ("num_key_value_heads", "max_position_embeddings", "sliding_window", "tie_word_embeddings"):
+        assert getattr(ours, name) == getattr(theirs, name), name
+    assert (ours.norm_eps, ours.rope_theta) == (theirs.rms_norm_eps, theirs.rope_parameters["rope_theta"])
+    assert ours.head_dim == (getattr(theirs, "head_dim", None) or 2)
 
 
 @pytest.mark.parametrize("name", TINY)

@@ -2,27 +2,23 @@
 
 import concurrent.futures
 import contextlib
-import http.client
 import json
 import re
 import socket
-import threading
-import time
 
 import openai
 import pytest
 import uvicorn
 from openai.types.chat.completion_create_params import CompletionCreateParamsBase as ChatCreateParams
 from openai.types.completion_create_params import CompletionCreateParamsBase
-from prometheus_client.parser import text_string_to_metric_families
 from typer.testing import CliRunner
 
 from recipes.infer import LLM
 from recipes.infer.__main__ import app
-from recipes.infer.commands.loading import load_engine
 from recipes.infer.server import protocol
-from recipes.infer.server.app import MAX_BODY_BYTES, create_app
+from recipes.infer.server.app import MAX_BODY_BYTES
 from recipes.infer.server.origins import check_origin, is_allowed
+from tests.recipes.serving import serving, wait_until
 
 # The client calls /v1/completions deprecated.
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated")]
@@ -31,60 +27,15 @@ HELLO = [{"role": "user", "content": "Hello"}]
 ENDLESS = {"prompt": "Hello", "max_tokens": 250, "ignore_eos": True}
 
 
-class Server:
-    """The tiny model with a pool of 8 pages, and a queue of 16. Each step needs a permit from `steps`."""
-
-    def __init__(self, folder, port):
-        self.engine, intake = load_engine(str(folder), "float32", None, None, 256)
-        self.port, self.steps, step = port, threading.Semaphore(0), self.engine.step
-        self.engine.step = lambda: self.steps.acquire(timeout=120) and step()
-        self.app = create_app("tiny", self.engine, intake, max_queue=16, origins=["https://friend.example"])
-        url, direct = f"http://127.0.0.1:{port}/v1", openai.DefaultHttpxClient(trust_env=False)
-        self.client = openai.OpenAI(base_url=url, api_key="none", max_retries=0, http_client=direct)
-
-    def run_freely(self):
-        self.steps.release(100_000)
-
-    def send(self, path, body=None, **headers):
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
-        body = json.dumps(body) if isinstance(body, dict) else body
-        connection.request("GET" if body is None else "POST", path, body, headers)
-        return connection
-
-    def fetch(self, path, body=None, **headers):
-        with contextlib.closing(self.send(path, body, **headers)) as connection:
-            response = connection.getresponse()
-            return response.status, response.read().decode()
-
-    def metric(self, name, **labels):
-        families = text_string_to_metric_families(self.fetch("/metrics")[1])
-        return sum(s.value for f in families for s in f.samples if (s.name, s.labels) == (name, labels))
-
-
 @pytest.fixture
 def server(chat_folder):
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        server = Server(chat_folder, listener.getsockname()[1])
-        running = uvicorn.Server(uvicorn.Config(server.app, log_config=None))
-        thread = threading.Thread(target=running.run, args=([listener],))
-        thread.start()
-        with server.client:
-            yield server
-        server.run_freely()
-        running.should_exit = True
-        thread.join()
+    with serving(chat_folder) as server:
+        yield server
 
 
 @pytest.fixture(scope="module")
 def alone(chat_folder):
     return LLM(chat_folder, cache_tokens=256)
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def test_sixteen_clients_on_a_small_pool(server, alone):
@@ -197,8 +148,8 @@ def test_bad_requests_name_their_cause(server):
         (text, {"prompt": "a", "temperature": float("nan")}, 400, "temperature"),
         (text, {"prompt": "a", "temperature": 10**400}, 400, "temperature"),
         (text, {"prompt": "a", "stop": ["a"] * 17}, 400, "stop.*16"),
-        (text, {"prompt": "a", "n": 2}, 400, "n is not supported.*set it to 1"),
-        (text, {"prompt": "a", "logprobs": 0}, 400, "logprobs is not supported"),
+        (text, {"prompt": "a", "best_of": 2}, 400, "best_of is not supported.*set it to 1"),
+        (text, {"prompt": "a", "top_logprobs": 1}, 400, "top_logprobs is not supported"),
         (text, {"prompt": "a", "\ud800": 1}, 400, "string|not supported"),
         (text, {"prompt": "a", "model": "gpt-4"}, 404, "'tiny', not 'gpt-4'"),
         (chat, {"messages": []}, 400, "messages"),

@@ -60,7 +60,7 @@ def test_a_run_leaves_its_files(finished):
     assert sorted(path.name for path in (finished / "checkpoints").iterdir()) == ["4", "6"]
     assert (finished / "loss.png").read_bytes().startswith(b"\x89PNG")
     saved = json.loads((finished / "settings.json").read_text())
-    assert (saved["version"], saved["settings"]["rate"]) == (2, 0.25)
+    assert (saved["version"], saved["settings"]["rate"]) == (3, 0.25)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -114,7 +114,7 @@ def test_there_must_be_a_run_to_resume(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"version": 3}, "version 3"),
+        ({"version": 4}, "version 4"),
         ({"recipe": "other"}, "a run of other"),
         ({"settings": {"colour": 1}}, "unknown setting 'colour'"),
         ({"settings": {"steps": "six"}}, "--steps cannot be 'six'"),

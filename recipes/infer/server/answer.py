@@ -3,7 +3,7 @@
 import codecs
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from tokenizers import Tokenizer
 
@@ -37,8 +37,14 @@ class Answer:
         choices = [self._choice(n, job.text, job.finish_reason, "message") for n, job in enumerate(self.jobs)]
         return self.usage() | {"choices": choices}
 
-    def chunk(self, index: int, text: str, finish_reason: str | None) -> Json:
-        return self._head | {"choices": [self._choice(index, text, finish_reason, "delta")]}
+    def chunks(self, index: int, text: str, finish_reason: str | None) -> Iterator[Json]:
+        if self.is_chat and self._spelling and index not in self._sent:
+            # The role goes ahead, because OpenAI's client counts a first chunk's log-probabilities twice.
+            self._sent[index], role = 0, {"role": "assistant", "content": ""}
+            yield self._head | {
+                "choices": [{"index": index, "delta": role, "logprobs": None, "finish_reason": None}]
+            }
+        yield self._head | {"choices": [self._choice(index, text, finish_reason, "delta")]}
 
     def usage(self) -> Json:
         """A prompt counts once, however many choices it has."""

@@ -230,7 +230,8 @@ async def _events(service: Service, writer: Answer, with_usage: bool) -> AsyncIt
 
     try:
         async for index, text, reason in service.progress(writer.jobs):
-            yield event(writer.chunk(index, text, reason) | ({"usage": None} if with_usage else {}))
+            for chunk in writer.chunks(index, text, reason):
+                yield event(chunk | ({"usage": None} if with_usage else {}))
         if with_usage:
             yield event(writer.usage())
     except Refusal as refusal:  # too late for a status
