@@ -6,7 +6,7 @@ that grammar, and the others get a logit of −∞. It sees only one request, so
 
 import functools
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,9 @@ from tokenizers import Tokenizer
 
 from recipes.infer.text.spelling import Spelling, spelling_of
 
-MAX_SCHEMA_BYTES = 2**16
+MAX_BYTES = 2**16
+MAX_OBJECTS = 500  # llguidance follows $ref by recursion, and a chain of 1,000 overflows the stack
+MAX_PATTERNS = 50  # it compares each of patternProperties with all the others
 # JSON allows any amount of white space, and a small model may go on writing it for ever.
 _OPTIONS: Any = {
     "whitespace_flexible": False,
@@ -44,15 +46,30 @@ def grammar_of(response_format: Any) -> str | None:
         case _:
             raise ValueError(f"response_format must be {_FORMATS}.")
     try:
-        text = json.dumps(schema, separators=(",", ":"), ensure_ascii=False, allow_nan=False)
-        size = len(text.encode())
-    except (ValueError, TypeError, RecursionError) as error:
+        text = json.dumps(schema, separators=(",", ":"), ensure_ascii=False)
+        _require_small(len(text.encode()), MAX_BYTES, "bytes")
+    except (UnicodeError, TypeError, RecursionError) as error:
         raise _unusable(error) from None
-    if size > MAX_SCHEMA_BYTES:
-        raise ValueError(
-            f"The schema of response_format has {size} bytes, but the limit is {MAX_SCHEMA_BYTES}."
-        )
+    objects = list(_objects(schema))
+    _require_small(len(objects), MAX_OBJECTS, "JSON objects")
+    patterns = [each.get("patternProperties") for each in objects]
+    _require_small(sum(len(x) for x in patterns if isinstance(x, Mapping)), MAX_PATTERNS, "patternProperties")
     return _compiled(text)
+
+
+def _objects(schema: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
+    values: list[Any] = [schema]
+    for value in values:
+        if isinstance(value, Mapping):
+            yield value
+            values += value.values()
+        elif isinstance(value, list | tuple):
+            values += value
+
+
+def _require_small(count: int, limit: int, unit: str) -> None:
+    if count > limit:
+        raise SchemaError(f"The schema of response_format has {count} {unit}, but the limit is {limit}.")
 
 
 @functools.lru_cache(16)

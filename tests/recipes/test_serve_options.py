@@ -190,6 +190,19 @@ def test_any_object(server, tokenizer):
     assert {type(each) for each in found} == {dict} and any(found)
 
 
+def chain(count, depth=1):
+    """Definitions that each hold the next one, inside `depth` objects."""
+    parts = {f"{n}": {"$ref": f"#/$defs/{n + 1}"} for n in range(count)}
+    for _ in range(depth):
+        parts = {name: {"additionalProperties": part} for name, part in parts.items()}
+    return {"$defs": parts | {f"{count}": True}, "$ref": "#/$defs/0"}
+
+
+def test_the_deepest_schema_within_the_limits(server):
+    (choice,) = chat(server, max_tokens=2, response_format=as_format(chain(6, depth=82))).choices
+    assert choice.message.content.startswith(tuple('{["-0123456789tfn'))
+
+
 def test_each_limit_is_named(server):
     nested = SCHEMA
     for _ in range(200):
@@ -221,6 +234,11 @@ def test_each_limit_is_named(server):
         ({"response_format": as_format({"$ref": "#"})}, "cannot be used"),
         ({"response_format": as_format(nested)}, "recursion"),
         ({"response_format": as_format({"const": "a" * 2**16})}, "limit is 65536"),
+        ({"response_format": as_format(chain(1000))}, "objects, but the limit is 500"),
+        (
+            {"response_format": as_format({"patternProperties": dict.fromkeys(map(str, range(51)), True)})},
+            "limit is 50",
+        ),
     ]:
         with pytest.raises(openai.BadRequestError) as refusal:
             chat(server, extra_body=options)
