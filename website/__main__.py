@@ -10,8 +10,9 @@ from website.operators import write_operators
 
 ROOT = Path(__file__).parent.parent
 SECTIONS = {
-    "Recipes": "recipes/index recipes/generate recipes/batching recipes/serve recipes/quantization "
-    "recipes/long recipes/classify recipes/train recipes/scale recipes/superres",
+    "Recipes": "recipes/index recipes/generate recipes/sampling recipes/batching recipes/serve "
+    "recipes/quantization recipes/long recipes/classify recipes/train recipes/finetune recipes/scale "
+    "recipes/superres",
     "Tools": "kernels templates tools/see tools/profile tools/fuse tools/tune tools/compile tools/new "
     "commands",
     "Guides": "frameworks coming-from collectives accelerators performance "
