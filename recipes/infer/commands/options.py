@@ -29,10 +29,10 @@ Seed = Annotated[int | None, typer.Option(help="Makes sampling repeatable.")]
 Stop = Annotated[list[str] | None, typer.Option(help="End the text before this string. May be repeated.")]
 MinP = Annotated[float, typer.Option(help="Draw no token less likely than this share of the likeliest.")]
 PresencePenalty = Annotated[
-    float, typer.Option(help="Taken from the logit of a token that has been written.")
+    float, typer.Option(help="Lower the logit of each token already written by this.")
 ]
 FrequencyPenalty = Annotated[
-    float, typer.Option(help="Taken from it for each time that it has been written.")
+    float, typer.Option(help="Lower a logit by this for each time that its token was written.")
 ]
 RepetitionPenalty = Annotated[float, typer.Option(help="Above 1, makes all tokens so far less likely.")]
 LogitBias = Annotated[

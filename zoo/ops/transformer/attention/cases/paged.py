@@ -73,7 +73,10 @@ ATTENTION = Cases(
         _attention("default tiles", [700, 33], heads=(9, 3), page=16, width=64).using(max_tile=None),
     ],
     benchmarks=[_attention("decoding 16 x 2048", [2048] * 16, heads=(32, 8), page=32, width=128)],
-    large=[_attention("a chunk, int8 pages", [32768], 512, (32, 8), page=128, width=128, pages="int8")],
+    large=[
+        _attention("a chunk, int8 pages", [32768], 512, (32, 8), page=128, width=128, pages="int8"),
+        _attention("decoding in a window", [8192] * 4, heads=(32, 8), page=32, width=128, window=(4095, 0)),
+    ],
 )
 
 
