@@ -27,6 +27,10 @@ _OPTIONS: Any = {
     "lenient": False,  # which would skip a keyword that is not built
     "coerce_one_of": False,
 }
+_PLAINER = {
+    "Enable 'coerce_one_of' option to approximate oneOf with anyOf": "Use anyOf",
+    "NoExtensionBias": "nothing that the model can write fits it",
+}
 _FORMATS = '{"type": "json_object"} or {"type": "json_schema", "json_schema": {"schema": {...}}}'
 
 
@@ -44,7 +48,7 @@ def grammar_of(response_format: Any) -> str | None:
         case {"type": "json_schema", "json_schema": {"schema": Mapping() as schema}}:
             pass
         case _:
-            raise ValueError(f"response_format must be {_FORMATS}.")
+            raise SchemaError(f"response_format must be {_FORMATS}.")
     try:
         text = json.dumps(schema, separators=(",", ":"), ensure_ascii=False)
         _require_small(len(text.encode()), MAX_BYTES, "bytes")
@@ -95,10 +99,11 @@ class Constraint:
 
     def restrict(self, logits: np.ndarray) -> np.ndarray:
         """The logits, with −∞ for each token that cannot come next."""
-        mask = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)
+        mask = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8) != 0
+        may_follow, may_end = mask[:-1], mask[-1]  # the last is the end token that `_Vocabulary` adds
         # A model may have more logits than its tokenizer has tokens.
-        allowed = np.pad(mask[:-1], (0, len(logits)))[: len(logits)] != 0
-        allowed[[token for token in self._end_tokens if token < len(logits)]] = mask[-1]
+        allowed = np.pad(may_follow, (0, len(logits)))[: len(logits)]
+        allowed[[token for token in self._end_tokens if token < len(logits)]] = may_end
         self._check(allowed.any())
         return np.where(allowed, logits, -np.inf)
 
@@ -141,4 +146,6 @@ _vocabulary = functools.lru_cache(4)(_Vocabulary)
 
 def _unusable(cause: object) -> SchemaError:
     first_lines = " ".join(str(cause).partition("<state>")[0].split())[:300].rstrip(".")
+    for theirs, ours in _PLAINER.items():
+        first_lines = first_lines.replace(theirs, ours)
     return SchemaError(f"The schema of response_format cannot be used: {first_lines}.")

@@ -1,5 +1,6 @@
 """What a request wants from the model, and what it does with the logits that it gets."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -49,7 +50,7 @@ class Generation(Job):
         self.prompt_logprobs: list[Logprob] = []
         self.is_scoring_prompt = False
         self.finish_reason = None if sampling.max_new_tokens else "length"
-        self._model = tokenizer, end_tokens
+        self._another = functools.partial(Generation, list(prompt), sampling, tokenizer, end_tokens)
         grammar = grammar_of(sampling.response_format)
         self._constraint = Constraint(grammar, tokenizer, end_tokens) if grammar else None
         self._end_tokens = frozenset() if sampling.ignore_eos and not grammar else end_tokens
@@ -68,7 +69,7 @@ class Generation(Job):
     def choices(self, n: int) -> list["Generation"]:
         """This job, and n − 1 more for its prompt. They draw other random numbers, and share its pages."""
         check_number("n", n, whole=True, least=1, most=MAX_CHOICES)
-        others = [Generation(self.tokens, self.sampling, *self._model) for _ in range(n - 1)]
+        others = [self._another() for _ in range(n - 1)]
         for other, random in zip(others, self._random.spawn(n - 1), strict=True):
             other.leader, other._random = self, random
         return [self, *others]

@@ -141,6 +141,7 @@ class LLM:
 
         It takes the options of `generate`, except `n`.
         """
+        _refuse(options, "chat", "n")
         sampling = Sampling(max_new_tokens, temperature, ignore_eos, seed, top_k, top_p, stop, **options)
         return self._complete([self._intake.chat(messages, sampling)])[0]
 
@@ -158,8 +159,7 @@ class LLM:
         **options: Any,
     ) -> Iterator[str]:
         """The text that `generate` gives for a prompt, or `chat` for a conversation, as it is written."""
-        if options.get("logprobs") is not None:
-            raise ValueError("stream gives only text. For logprobs, use generate or chat.")
+        _refuse(options, "stream", "n", "logprobs")
         sampling = Sampling(max_new_tokens, temperature, ignore_eos, seed, top_k, top_p, stop, **options)
         if isinstance(prompt, list | tuple):
             return self._engine.stream(self._intake.chat(prompt, sampling))
@@ -182,3 +182,9 @@ class LLM:
             )
             for job in self._engine.complete(jobs)
         ]
+
+
+def _refuse(options: Mapping[str, Any], method: str, *names: str) -> None:
+    for name in names:
+        if name in options:
+            raise TypeError(f"{method} does not take {name}, which is an option of generate.")

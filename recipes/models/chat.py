@@ -54,7 +54,7 @@ class ChatTemplate:
     def render(self, messages: Messages) -> str:
         """The conversation, up to where the assistant's next answer begins."""
         check_messages(messages)
-        turns = [{"role": turn["role"], "content": self._as_text(turn["content"])} for turn in messages]
+        turns = [{"role": turn["role"], "content": self.as_text(turn["content"])} for turn in messages]
         return self._run(turns, add_generation_prompt=True)
 
     def render_whole(self, messages: Messages, answers: Sequence[int]) -> tuple[str, list[tuple[int, int]]]:
@@ -63,7 +63,7 @@ class ChatTemplate:
         A template may trim a message, or write a turn differently once others follow. So an answer is found
         by writing the conversation again with a mark in its place, and seeing what changes.
         """
-        turns = [{name: self._as_text(value) for name, value in turn.items()} for turn in messages]
+        turns = [{name: self.as_text(value) for name, value in turn.items()} for turn in messages]
         text, places = self._run(turns), []
         for n in answers:
             marked = self._run([*turns[:n], {"role": "assistant", "content": _MARK}, *turns[n + 1 :]])
@@ -82,7 +82,7 @@ class ChatTemplate:
         except Exception as error:  # a program can raise anything
             raise ValueError(f"The model's chat template refuses this conversation: {error}") from error
 
-    def _as_text(self, content: str) -> str:
+    def as_text(self, content: str) -> str:
         """Keep a message that spells out a special token from ending its turn, or starting another's."""
         for token in self._special:
             content = content.replace(token, f"{token[0]}\N{ZERO WIDTH SPACE}{token[1:]}")

@@ -135,8 +135,10 @@ class RunFolder:
         self.tidy(keep=0)
         self.metrics.unlink(missing_ok=True)
         self.plot.unlink(missing_ok=True)
-        results = [(self.model, MODEL_FILES), (self.adapter, ADAPTER_FILES)]
-        for folder, names in results if self.owns_adapter() else results[:1]:
+        results: dict[Path, tuple[str, ...]] = {self.model: MODEL_FILES}
+        if self.owns_adapter():
+            results[self.adapter] = ADAPTER_FILES
+        for folder, names in results.items():
             for name in names:
                 (folder / name).unlink(missing_ok=True)
             with contextlib.suppress(OSError):  # it stays if it holds a file of the user's

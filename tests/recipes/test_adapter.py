@@ -1,6 +1,7 @@
 """Adding a LoRA adapter to a model. tests/parity compares with PEFT itself."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -63,6 +64,9 @@ def test_an_adapter_that_would_be_computed_wrongly_is_refused(folder, adapter, c
 def test_mistakes_in_what_is_given_where(folder, adapter, tmp_path, caplog):
     with pytest.raises(ValueError, match="is an adapter"):
         load(adapter())
+    shutil.copytree(tmp_path, tmp_path / "run/adapter")
+    with pytest.raises(ValueError, match=r"but .*run/adapter is"):
+        load(folder, adapter=tmp_path / "run")
     with pytest.raises(FileNotFoundError, match=r"adapter_config\.json"):
         load(folder, adapter=folder)
     load(folder, adapter=adapter(base_model_name_or_path=f"elsewhere/{folder.name}"))

@@ -72,6 +72,12 @@ def test_a_bad_option_is_named(llm, option):
         llm.generate("a", **option)
 
 
+def test_only_generate_gives_several_completions(llm):
+    for method in (llm.chat, llm.stream):
+        with pytest.raises(TypeError, match="does not take n"):
+            method([{"role": "user", "content": "a"}], n=2)
+
+
 def sentencepiece():
     tokens = ["<end>", "▁", '▁"', "▁{", '":', *(f"<0x{byte:02X}>" for byte in range(256)), '"', ":", "{"]
     tokenizer = Tokenizer(models.BPE({token: n for n, token in enumerate(tokens)}, [], byte_fallback=True))

@@ -11,6 +11,7 @@ import openai
 import pydantic
 import pytest
 from scipy.special import log_softmax
+from tokenizers import Tokenizer, normalizers, processors
 
 from tests.recipes.serving import serving, wait_until
 
@@ -71,6 +72,19 @@ def test_echo_scores_the_prompt_even_when_it_is_cached(server, llm, tokenizer, r
         assert found.tokens[6:10] == ["f", "bytes:\\xc3", "bytes:\\xa9", " "]
         starts = [n for n, character in enumerate(TEXT) for _ in character.encode()]
         assert found.text_offset[: len(prompt) + 1] == starts + [len(TEXT)][:new]
+
+
+def test_offsets_follow_the_prompt_as_it_was_sent(save):
+    """This tokenizer joins an e and its accent, adds a start token, and trims spaces from its offsets."""
+    tokenizer = Tokenizer.from_file(str((folder := save()) / "tokenizer.json"))
+    tokenizer.normalizer = normalizers.NFC()
+    start = processors.TemplateProcessing("<end> $A", special_tokens=[("<end>", 256)])
+    tokenizer.post_processor = processors.Sequence([processors.ByteLevel(trim_offsets=True), start])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    with serving(folder) as server:
+        server.run_freely()
+        (choice,) = complete(server, "e\u0301 ab", max_tokens=1, echo=True, logprobs=0).choices
+    assert choice.logprobs.text_offset[:3] == [0, 0, 0] and choice.logprobs.text_offset[4:] == [3, 4, 5]
 
 
 def test_echo_of_one_token_and_echo_without_scores(server):
@@ -231,7 +245,8 @@ def test_each_limit_is_named(server):
             "uniqueItems",
         ),
         ({"response_format": as_format({"$ref": "other.json"})}, "other.json"),
-        ({"response_format": as_format({"$ref": "#"})}, "cannot be used"),
+        ({"response_format": as_format({"$ref": "#"})}, "nothing .* fits"),
+        ({"response_format": as_format({"oneOf": [{"type": "integer"}, {"type": "number"}]})}, "Use anyOf"),
         ({"response_format": as_format(nested)}, "recursion"),
         ({"response_format": as_format({"const": "a" * 2**16})}, "limit is 65536"),
         ({"response_format": as_format(chain(1000))}, "objects, but the limit is 500"),

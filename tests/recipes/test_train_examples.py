@@ -117,6 +117,8 @@ def test_a_start_token_comes_once(tmp_path):
     assert marked(vocabulary, chat("a", "b")) == "<s><|user|>a</s><|assistant|>[b</s>]"
     assert marked(vocabulary, {"prompt": "a", "completion": " b"}) == "<s>▁a[▁b</s>]"
     assert marked(vocabulary, {"text": "a"}) == "<s>[▁a</s>]"
+    assert marked(vocabulary, {"text": "<s>a</s>"}) == "<s>[a</s>]"
+    assert marked(vocabulary, {"prompt": "<s>a", "completion": "b</s>"}) == "<s>a[b</s>]"
 
 
 def test_a_message_cannot_end_its_own_turn(with_template):
@@ -144,6 +146,7 @@ def test_a_file_as_people_save_it(tmp_path, encoding):
         ("[" * 100_000, "not JSON"),
         ("7", "A record must be"),
         ({"prompt": "a"}, "A record must be"),
+        ({"question": "a"}, "A record must be"),
         ({"text": 5}, '"text" must be a string'),
         ({"prompt": "a", "completion": [ANSWER]}, "two strings, or two lists"),
         ({"messages": "Hello"}, "must be a list"),
@@ -165,9 +168,20 @@ def test_a_bad_line_is_named(line, message):
             read_records("a.jsonl", jsonl(*lines))
 
 
-def test_another_shape_is_plain_text_with_a_warning(capsys):
+@pytest.mark.parametrize(
+    "lines",
+    [
+        [{"prompt": "a", "response": "b"}],
+        [{"messages": [{"from": "human", "value": "a"}]}] * 2,
+        [{"user": "a", "messages": 3}, {"text": ["a"]}],
+        [{"event": "join"}, {"event": "leave"}, {"event": "say", "text": "a"}],
+        ['{"data": [', {"text": "a"}, "]}"],
+    ],
+    ids=str,
+)
+def test_another_shape_is_plain_text_with_a_warning(capsys, lines):
     for name in ("a.jsonl", "a.txt"):
-        assert read_records(name, jsonl({"prompt": "a", "response": "b"})) is None
+        assert read_records(name, jsonl(*lines)) is None
         warning = capsys.readouterr().err
         assert all(word in warning for word in ("plain text", '"messages"', '"completion"', '"text"'))
     assert read_records("a.txt", "{\\rtf1 A story}\n") is None and not capsys.readouterr().err
@@ -210,9 +224,18 @@ def test_an_epoch_has_every_example_once(with_template, pack):
     assert (epochs[0] != epochs[1]).any()
 
 
-def test_a_template_with_no_end_token_gets_a_warning(with_template, capsys):
-    prepared(with_template(CHATML.replace("<end>", "")), [chat("Q", "A")] * 2)
-    assert "cannot learn to stop" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    ("template", "answer", "warning"),
+    [
+        (CHATML.replace("<end>", ""), "A", "cannot learn to stop: 2 of 2"),
+        (CHATML.replace("in messages", "in messages[-2:]"), "A", "leaves out the system message: 1 of 2"),
+        (CHATML, "<end>", "stays text: 1 of 2 records. The first is a.jsonl, line 2"),
+    ],
+)
+def test_a_surprise_gets_one_warning(with_template, capsys, template, answer, warning):
+    prepared(with_template(template), [chat("Q", "A"), chat("S", "Q", answer)])
+    (line,) = capsys.readouterr().err.splitlines()
+    assert warning in line
 
 
 def lm(out, flags, status=0):

@@ -60,7 +60,7 @@ def passkey(
 
 @app.command(cls=Command)
 def endless(
-    context_: typer.Context,
+    context_: typer.Context,  # holds every flag by its name, for `sampling_from`
     prompt: Prompt = None,
     file: PromptFile = None,
     window: Annotated[
@@ -99,7 +99,7 @@ def endless(
 
 @app.command(cls=Command)
 def ring(
-    context_: typer.Context,
+    context_: typer.Context,  # holds every flag by its name, for `sampling_from`
     prompt: Prompt = None,
     file: PromptFile = None,
     devices: Annotated[int, typer.Option(min=1, max=64, help="On a CPU, they are virtual.")] = 4,

@@ -24,7 +24,7 @@ app = typer.Typer()
 
 @app.command(cls=Command)
 def generate(
-    context_: typer.Context,
+    context_: typer.Context,  # holds every flag by its name, for `sampling_from`
     prompt: Annotated[str | None, typer.Argument(help="The text to continue, as it stands.")] = None,
     file: Annotated[
         Path | None, typer.Option(help="Prompts to run together, one a line, as text or JSONL. Prints JSONL.")
@@ -99,7 +99,7 @@ def generate(
 
 @app.command(cls=Command)
 def chat(
-    context_: typer.Context,
+    context_: typer.Context,  # holds every flag by its name, for `sampling_from`
     message: Annotated[
         str | None, typer.Argument(help="One question. Without it, each line that you type is a turn.")
     ] = None,

@@ -19,11 +19,14 @@ class Answer:
     def __init__(self, body: Body, model: str, jobs: Sequence[Generation], tokenizer: Tokenizer) -> None:
         self.jobs, self.is_chat, self._n = jobs, isinstance(body, ChatBody), body.n
         self._echoes = isinstance(body, TextBody) and body.echo
-        self._spelling = None if jobs[0].sampling.logprobs is None else spelling_of(tokenizer)
-        self._prompts = [
+        self._has_logprobs = jobs[0].sampling.logprobs is not None
+        self._tokenizer, self._prompts = tokenizer, body.prompt if isinstance(body, TextBody) else []
+        self._prompt_texts = [
             prompt if isinstance(prompt, str) else tokenizer.decode(prompt, skip_special_tokens=False)
-            for prompt in (body.prompt if isinstance(body, TextBody) else [])
+            for prompt in self._prompts
         ]
+        if self._has_logprobs:
+            self._spelling = spelling_of(tokenizer)
         self._sent: dict[int, int] = {}  # for each choice that has begun, its log-probabilities so far
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
         self._head = {
@@ -38,7 +41,7 @@ class Answer:
         return self.usage() | {"choices": choices}
 
     def chunks(self, index: int, text: str, finish_reason: str | None) -> Iterator[Json]:
-        if self.is_chat and self._spelling and index not in self._sent:
+        if self.is_chat and self._has_logprobs and index not in self._sent:
             # The role goes ahead, because OpenAI's client counts a first chunk's log-probabilities twice.
             self._sent[index], role = 0, {"role": "assistant", "content": ""}
             yield self._head | {
@@ -60,18 +63,29 @@ class Answer:
         self._sent[index] = sent + len(new)
         if self.is_chat:
             message = ({"role": "assistant"} if is_first else {}) | {"content": text}
-            logprobs = self._spelling and _for_chat(self._spelling, new)
+            logprobs = _for_chat(self._spelling, new) if self._has_logprobs else None
             return {"index": index, key: message, "logprobs": logprobs, "finish_reason": reason}
 
-        prompt = self._prompts[index // self._n]
+        prompt = self._prompt_texts[index // self._n]
         offsets = [len(prompt) + offset for offset in job.offsets[sent : sent + len(new)]]
-        logprobs = self._spelling and _for_text(self._spelling, new, offsets)
+        logprobs = _for_text(self._spelling, new, offsets) if self._has_logprobs else None
         if self._echoes and is_first:
             text = prompt + text
-            if self._spelling and logprobs:
-                echoed = _for_prompt(self._spelling, self.jobs[index - index % self._n], prompt)
+            if logprobs:
+                echoed = self._for_prompt(index // self._n)
                 logprobs = {name: echoed[name] + values for name, values in logprobs.items()}
         return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": reason}
+
+    def _for_prompt(self, number: int) -> Json:
+        """Its first choice has scored it. Nothing predicts the first token, which gets nulls."""
+        job, text = self.jobs[number * self._n], self._prompt_texts[number]
+        if isinstance(self._prompts[number], str):
+            offsets = _offsets_of_encoded(self._tokenizer, text)
+        else:
+            offsets = _offsets_of_decoded(self._spelling, job.tokens[: job.prompt_length], text)
+        rest = _for_text(self._spelling, job.prompt_logprobs, offsets[1:])
+        first = {"tokens": self._spelling.text(job.tokens[0]), "text_offset": 0}
+        return {name: [first.get(name), *values] for name, values in rest.items()}
 
 
 def _for_chat(spelling: Spelling, found: list[Logprob]) -> Json:
@@ -101,19 +115,21 @@ def _for_text(spelling: Spelling, found: list[Logprob], offsets: list[int]) -> J
     }
 
 
-def _for_prompt(spelling: Spelling, job: Generation, prompt: str) -> Json:
-    """Nothing predicts the first token, so its log-probabilities are null."""
+def _offsets_of_encoded(tokenizer: Tokenizer, text: str) -> list[int]:
+    """Where each token starts. Some tokenizers leave a token's leading space out of its own offsets."""
+    offsets, covered = [], 0
+    for start, stop in tokenizer.encode(text).offsets:
+        offsets.append(min(start, covered) if stop else covered)  # an added token has no place in the text
+        covered = max(covered, stop)
+    return offsets
+
+
+def _offsets_of_decoded(spelling: Spelling, tokens: list[int], text: str) -> list[int]:
     offsets, at, decoder = [], 0, codecs.getincrementaldecoder("utf-8")("replace")
-    for token in job.tokens[: job.prompt_length]:
+    for token in tokens:
         offsets.append(at)
-        # The tokenizer may have added a start token, or a space, that the prompt lacks.
         piece = decoder.decode(spelling.bytes(token))
-        at += next((len(form) for form in (piece, piece.removeprefix(" ")) if prompt.startswith(form, at)), 0)
-    first = {
-        "tokens": spelling.text(job.tokens[0]),
-        "token_logprobs": None,
-        "top_logprobs": None,
-        "text_offset": 0,
-    }
-    rest = _for_text(spelling, job.prompt_logprobs, offsets[1:])
-    return {name: [first[name], *values] for name, values in rest.items()}
+        at += len(
+            piece if text.startswith(piece, at) else piece.removeprefix(" ")
+        )  # decoding may drop a space
+    return offsets

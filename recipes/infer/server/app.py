@@ -76,9 +76,8 @@ class Service:
 
     async def progress(self, jobs: Sequence[Generation]) -> AsyncIterator[tuple[int, str, str | None]]:
         """For each job with news: its number, its new text, and its finish reason if it has ended."""
-        while any(
-            job.is_scoring_prompt and not job.finish_reason for job in jobs
-        ):  # which an echo begins with
+        # An echo begins with the prompt's scores, so no choice can begin before they are there.
+        while any(job.is_scoring_prompt and not job.finish_reason for job in jobs):
             await self._stepped.wait()
         shown = dict.fromkeys(range(len(jobs)), 0)
         while shown:
@@ -87,8 +86,10 @@ class Service:
                 reason = jobs[n].finish_reason  # first, since the engine's thread may still add text
                 new = jobs[n].pieces[shown[n] :]
                 shown[n] += len(new)
-                if error := jobs[n].error:
-                    raise Refusal(400 if isinstance(error, SchemaError) else 500, str(error))
+                if isinstance(error := jobs[n].error, SchemaError):
+                    raise Refusal(400, str(error), "response_format")
+                if error:
+                    raise Refusal(500, str(error))
                 if reason:
                     del shown[n]
                 if new or reason:
@@ -156,10 +157,11 @@ def create_app(
         service.require_room(body.size)  # before the work of tokenizing
         try:
             jobs = await asyncio.to_thread(body.jobs, intake)
+        except SchemaError as error:
+            raise Refusal(400, str(error), "response_format") from None
         except (ValueError, TypeError) as error:
             code = "context_length_exceeded" if isinstance(error, TooLong) else None
-            param = "response_format" if "response_format" in str(error) else None
-            raise Refusal(400, str(error), param, code) from None
+            raise Refusal(400, str(error), code=code) from None
         writer = await asyncio.to_thread(Answer, body, name, jobs, intake.tokenizer)
         service.submit(jobs, request)
         if body.stream:

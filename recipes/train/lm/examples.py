@@ -7,6 +7,7 @@ A row of a batch starts where an example does, so the model always sees the whol
 """
 
 import bisect
+import collections
 import dataclasses
 import functools
 import math
@@ -44,12 +45,14 @@ class Encoder:
     """Turns records into examples.
 
     Attributes:
-        turn_ends: The tokens that ended the assistant's turns so far. None stands for a turn without one.
+        turn_ends: The tokens that ended the assistant's turns so far.
+        surprises: For each thing that the user may not expect, the places of the records that it happened to.
     """
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary, self.tokenizer = vocabulary, vocabulary.tokenizer
-        self.turn_ends: set[int | None] = set()
+        self.turn_ends: set[int] = set()
+        self.surprises: dict[str, list[str]] = collections.defaultdict(list)
         added = self.tokenizer.get_added_tokens_decoder()
         self._special = {n for n, token in added.items() if token.special} | set(vocabulary.end_tokens)
 
@@ -71,30 +74,52 @@ class Encoder:
         encoding = self.tokenizer.encode(text, add_special_tokens=False)  # the template writes its own
         ids, (starts, stops) = encoding.ids, zip(*encoding.offsets, strict=True)
         learnt = np.zeros(len(ids), bool)
+        ends = set()
         for start, stop in answers:
             first, after = bisect.bisect_right(stops, start), bisect.bisect_left(starts, stop)
             # The end token is the next special one. Some templates put a space before it.
             end = next((n for n in range(after, len(ids)) if ids[n] in self._special), None)
             if end is not None and text[stop : starts[end]].strip():
                 end = None
-            self.turn_ends.add(None if end is None else ids[end])
+            ends.add(None if end is None else ids[end])
             learnt[first : after if end is None else end + 1] = True
+        self.turn_ends |= {token for token in ends if token is not None}
+        self._note_surprises(chat, text, has_ends=None not in ends)
         return Example.of(ids, learnt)
+
+    def _note_surprises(self, chat: Chat, text: str, has_ends: bool) -> None:
+        escaped = [self.template.as_text(message["content"]) for message in chat.messages]
+        system = [escaped[n] for n, message in enumerate(chat.messages) if message["role"] == "system"]
+        for surprise, happened in {
+            "The chat template ends an answer with no end token, so the model cannot learn to stop": (
+                not has_ends
+            ),
+            "The chat template leaves out the system message": any(x.strip() not in text for x in system),
+            "A message spells out a special token, which gets a zero-width space so that it stays text": (
+                escaped != [message["content"] for message in chat.messages]
+            ),
+        }.items():
+            if happened:
+                self.surprises[surprise].append(chat.place)
 
     def _pair(self, pair: Pair) -> Example:
         """The two are encoded as one text. A token that has a part of each belongs to the completion."""
         if not self.vocabulary.end_tokens:
             raise ValueError("An example needs an end token, but the tokenizer has none.")
-        text, ids = pair.prompt + pair.completion, list(self.vocabulary.start_tokens)
+        text, ids = pair.prompt + pair.completion, []
         self.vocabulary.require_characters(text)
-        given, unread = len(ids), len(pair.prompt)
+        given, unread = 0, len(pair.prompt)
         for piece in pieces(text):
             encoding = self.tokenizer.encode(piece, add_special_tokens=False)
             ids += encoding.ids
             given += sum(stop <= unread for _, stop in encoding.offsets) if unread > 0 else 0
             unread -= len(piece)
-        ids.append(self.vocabulary.text_end)
-        return Example.of(ids, np.arange(len(ids)) >= given)
+        # A text that was saved from a template may already have its start and end tokens.
+        start = self.vocabulary.start_tokens
+        start = [] if ids[: len(start)] == start else start
+        end = [] if len(ids) > given and ids[-1] in self.vocabulary.end_tokens else [self.vocabulary.text_end]
+        ids = start + ids + end
+        return Example.of(ids, np.arange(len(ids)) >= len(start) + given)
 
 
 class Rows:
@@ -172,10 +197,10 @@ def prepare(
         raise ValueError("--separator cannot be given with JSONL, where each line is a document.")
     encoder = Encoder(vocabulary)
     examples = [encoder(record) for record in records]
-    if None in encoder.turn_ends:
-        warn("The chat template puts no end token after an answer, so the model cannot learn to stop.")
+    for surprise, places in encoder.surprises.items():
+        warn(f"{surprise}: {len(places):,} of {len(records):,} records. The first is {places[0]}.")
     # A base model may have a template whose turns end with another token than its texts do.
-    new_ends = sorted(n for n in encoder.turn_ends if n is not None and n not in vocabulary.end_tokens)
+    new_ends = sorted(encoder.turn_ends - set(vocabulary.end_tokens))
     vocabulary = dataclasses.replace(vocabulary, end_tokens=vocabulary.end_tokens + new_ends)
 
     context = settings.context or _default_context(examples, longest)

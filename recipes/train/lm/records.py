@@ -14,7 +14,10 @@ from typing import Any, NamedTuple
 from recipes.models.chat import check_messages
 from recipes.train.hosts import warn
 
-SHAPES = '{"messages": [...]}, {"prompt": ..., "completion": ...} or {"text": ...}'
+SHAPES = (
+    '{"messages": [{"role": ..., "content": ...}, ...]}, {"prompt": ..., "completion": ...} or {"text": ...}'
+)
+_FIELDS = {"messages", "prompt", "completion", "text"}
 _TOOLS = ("tools", "tool_calls", "functions", "function_call")
 
 
@@ -41,9 +44,11 @@ def read_records(file: str, text: str) -> list[Record] | None:
     if not (is_json or re.match(r"\s*(\[\s*)?{", text)):
         return None
     values = _values(text)
-    if not any(map(_shape, values.values())):
+    objects = [value for value in values.values() if isinstance(value, dict)]
+    # A few lines that do not fit are mistakes. If most have other fields, the file is of another kind.
+    if sum(map(_looks_right, objects)) < max(sum(_FIELDS.isdisjoint(each) for each in objects), 1):
         if is_json or isinstance(next(iter(values.values())), dict):
-            warn(f"{file} is trained on as plain text, JSON and all, because no line of it is {SHAPES}.")
+            warn(f"{file} is trained on as plain text, JSON and all, because its lines are not {SHAPES}.")
         return None
     records = []
     for where, value in values.items():
@@ -55,10 +60,12 @@ def read_records(file: str, text: str) -> list[Record] | None:
 
 
 def _values(text: str) -> dict[str, Any]:
-    """What each line holds, or the error in it. A file that is one JSON list gives its items."""
+    """What each line holds, or the error in it. A file may also be one JSON value, such as a list."""
     with contextlib.suppress(ValueError, RecursionError):
-        if isinstance(items := json.loads(text), list) and items:
-            return {f"record {n}": item for n, item in enumerate(items, 1)}
+        whole = json.loads(text)
+        if isinstance(whole, list) and whole:
+            return {f"record {n}": item for n, item in enumerate(whole, 1)}
+        return {"line 1": whole}
     values = {}
     for n, line in enumerate(text.split("\n"), 1):
         # Joining files that each have a byte-order mark leaves one at the start of a line.
@@ -74,6 +81,16 @@ def _shape(value: Any) -> tuple[str, ...]:
     """The fields that a record is read by. A table that was saved as JSONL has null in those it lacks."""
     given = {name for name, x in value.items() if x is not None} if isinstance(value, dict) else set()
     return next((s for s in [("messages",), ("prompt", "completion"), ("text",)] if given.issuperset(s)), ())
+
+
+def _looks_right(value: dict[str, Any]) -> bool:
+    """Whether the fields have the types of a record's. Other files use the same names for other things."""
+    match [value[name] for name in _shape(value)]:
+        case [[{"role": _}, *_], *_]:
+            return "text" not in _shape(value)
+        case [str()] | [str(), str()]:
+            return "messages" not in _shape(value)
+    return False
 
 
 def _record(place: str, value: Any) -> Record:
@@ -118,5 +135,5 @@ def _plain(message: dict[str, Any]) -> dict[str, str]:
 
 
 def _refuse_tools(fields: dict[str, Any]) -> None:
-    for name in filter(fields.get, _TOOLS):
-        raise ValueError(f'"{name}" is not supported: a chat may hold only text.')
+    if used := [name for name in _TOOLS if fields.get(name)]:
+        raise ValueError(f'"{used[0]}" is not supported: a chat may hold only text.')
