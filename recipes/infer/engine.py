@@ -131,8 +131,9 @@ class Engine:
                 if is_read:
                     job.finish_reason = "length"
             elif isinstance(job, Generation):
-                if job.is_scoring_prompt and self._are_finite(job, logits := self.model.logits(x)):
-                    job.visit(piece.start, logits)
+                if job.is_scoring_prompt:
+                    with _failing_alone(job):
+                        job.visit(piece.start, self.model.require_finite(self.model.logits(x)))
                 if is_read and not job.finish_reason:
                     ready[job] = x[-1]  # the only position that a new token needs logits for
         if ready:
@@ -140,19 +141,9 @@ class Engine:
 
     def _extend(self, jobs: list[Generation], all_logits: np.ndarray) -> None:
         for job, logits in zip(jobs, all_logits, strict=True):
-            try:
-                if self._are_finite(job, logits):
-                    job.extend(logits)
-                    self.generated_tokens += 1
-            except SchemaError as error:  # which must not end the other jobs
-                job.fail(error)
-
-    def _are_finite(self, job: Job, logits: np.ndarray) -> bool:
-        """If they are not, the job fails."""
-        if not np.isfinite(logits).all():
-            cause = f"its weights are damaged, or overflow {self.model.dtype}"
-            job.fail(FloatingPointError(f"The model's logits are not finite: {cause}."))
-        return not job.error
+            with _failing_alone(job):
+                job.extend(self.model.require_finite(logits))
+                self.generated_tokens += 1
 
     def _sweep(self) -> None:
         """Hand the scheduler the jobs that have come, and take away those that have ended."""
@@ -161,6 +152,15 @@ class Engine:
         for job in (*self.scheduler.running, *self.scheduler.waiting):
             if isinstance(job, Job) and job.finish_reason:
                 self.scheduler.remove(job)
+
+
+@contextlib.contextmanager
+def _failing_alone(job: Job) -> Iterator[None]:
+    """An error in one job's logits or schema ends that job, and not the others in its step."""
+    try:
+        yield
+    except (FloatingPointError, SchemaError) as error:
+        job.fail(error)
 
 
 def _cache_tokens(asked: int | None, config: Config, dtype: str) -> int:

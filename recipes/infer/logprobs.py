@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import scipy.special
+import scipy  # which loads a submodule when it is first used
 
 
 class Logprob(NamedTuple):

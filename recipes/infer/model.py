@@ -63,10 +63,8 @@ def load(
     tokenizer, end_tokens = checkpoint.tokenizer(), checkpoint.end_tokens()
     params = (quantized_folder.read if stored else decoder.read_params)(checkpoint, config, dtype)
     if lora:
-        params, end_tokens = (
-            lora.merged(checkpoint, config, params),
-            end_tokens | lora.checkpoint.end_tokens(),
-        )
+        params = lora.merged(checkpoint, config, params)
+        end_tokens |= lora.checkpoint.end_tokens()
     if quantize and not stored:
         keep_compiled_code()
         params = quantize_params(config, params, quantize)

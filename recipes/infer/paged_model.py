@@ -130,6 +130,12 @@ class PagedModel:
         """`read` and then `logits`, for pieces of one token, with no wait for the device in between."""
         return self._head(self._run(pieces, _bucket(len(pieces)), 1))[: len(pieces)]
 
+    def require_finite(self, logits: np.ndarray) -> np.ndarray:
+        if not np.isfinite(logits).all():
+            cause = f"its weights are damaged, or overflow {self.dtype}"
+            raise FloatingPointError(f"The model's logits are not finite: {cause}.")
+        return logits
+
     def batch(self, pieces: Sequence[Piece], rows: int, queries: int) -> Batch:
         """Lay out one piece in each row."""
         tokens, positions = np.zeros((2, rows, queries), np.int32)

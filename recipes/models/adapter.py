@@ -15,7 +15,7 @@ from pathlib import Path, PurePath
 
 import jax
 import numpy as np
-import scipy.linalg
+import scipy  # which loads a submodule when it is first used
 from safetensors.numpy import save_file
 
 from recipes.models import decoder
@@ -71,10 +71,9 @@ class Adapter:
 
     def __init__(self, name_or_folder: str | os.PathLike[str]) -> None:
         self.checkpoint = Checkpoint(name_or_folder, SETTINGS)
-        if (inner := self.checkpoint.folder / "adapter" / SETTINGS).is_file() and not self.checkpoint.has(
-            SETTINGS
-        ):
-            raise ValueError(f"{self.checkpoint.name} is not an adapter, but {inner.parent} is. Give that.")
+        inner = self.checkpoint.folder / "adapter"  # as in a training run's folder
+        if (inner / SETTINGS).is_file() and not self.checkpoint.has(SETTINGS):
+            raise ValueError(f"{self.checkpoint.name} is not an adapter, but {inner} is. Give that.")
         self._settings: Settings = self.checkpoint.settings(SETTINGS)
         refused = [name for name, value in self._settings.items() if value and _VARIANTS.fullmatch(name)]
         if self._settings.get("peft_type") != "LORA":

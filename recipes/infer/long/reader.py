@@ -55,11 +55,7 @@ class Reader:
         return self.logits(states[-1:])[0]
 
     def logits(self, states: np.ndarray) -> np.ndarray:
-        logits = self.paged.logits(states)
-        if not np.isfinite(logits).all():
-            cause = f"its weights are damaged, or overflow {self.model.dtype}"
-            raise FloatingPointError(f"The model's logits are not finite: {cause}.")
-        return logits
+        return self.paged.require_finite(self.paged.logits(states))
 
     def generate(self, logits: np.ndarray, sampling: Sampling) -> Iterator[int]:
         """The tokens that follow what has been read, from the `logits` for the first of them."""

@@ -1,6 +1,7 @@
 """The shape of an answer in OpenAI's API, whole or in chunks."""
 
 import codecs
+import functools
 import time
 import uuid
 from collections.abc import Iterator, Sequence
@@ -27,6 +28,7 @@ class Answer:
         ]
         if self._has_logprobs:
             self._spelling = spelling_of(tokenizer)
+        self._prompt_logprobs = functools.cache(self._for_prompt)  # the same for all of a prompt's choices
         self._sent: dict[int, int] = {}  # for each choice that has begun, its log-probabilities so far
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
         self._head = {
@@ -72,7 +74,7 @@ class Answer:
         if self._echoes and is_first:
             text = prompt + text
             if logprobs:
-                echoed = self._for_prompt(index // self._n)
+                echoed = self._prompt_logprobs(index // self._n)
                 logprobs = {name: echoed[name] + values for name, values in logprobs.items()}
         return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": reason}
 
@@ -129,7 +131,6 @@ def _offsets_of_decoded(spelling: Spelling, tokens: list[int], text: str) -> lis
     for token in tokens:
         offsets.append(at)
         piece = decoder.decode(spelling.bytes(token))
-        at += len(
-            piece if text.startswith(piece, at) else piece.removeprefix(" ")
-        )  # decoding may drop a space
+        # Decoding may have dropped its leading space.
+        at += len(piece if text.startswith(piece, at) else piece.removeprefix(" "))
     return offsets

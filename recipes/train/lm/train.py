@@ -50,16 +50,16 @@ def train(run: Run[Settings]) -> State:
         data, vocabulary = prepare(settings, records, vocabulary, config.max_position_embeddings)
         if settings.lora and settings.learning_rate is None:  # a few examples get only a few steps
             settings = dataclasses.replace(settings, learning_rate=1e-3)
+        layout = Layout(settings, config, data.context)
     else:
-        data = tokenize(
-            settings, text, vocabulary, settings.context or min(CONTEXT, config.max_position_embeddings)
-        )
+        context = settings.context or min(CONTEXT, config.max_position_embeddings)
+        layout = Layout(settings, config, context)  # which may be refused, so before the wait for the tokens
+        data = tokenize(settings, text, vocabulary, context)
     # Read now, so that a download cannot fail after hours of training.
     _ = vocabulary.files
     generation = pretrained.optional_settings(GENERATION) if settings.init else {}
     if settings.init and set(vocabulary.end_tokens) != pretrained.end_tokens():
         generation["eos_token_id"] = vocabulary.end_tokens
-    layout = Layout(settings, config, data.context)
     if (highest := data.highest_token()) >= config.vocab_size:
         raise ValueError(f"The tokenizer gives token {highest}, but the model has only {config.vocab_size}.")
     check_memory(settings, config, data.context)

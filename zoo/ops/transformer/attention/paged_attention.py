@@ -35,6 +35,7 @@ from zoo.ops.transformer.attention.scaled_dot_product import (
     Reach,
     attention_reference,
     check_heads,
+    visible_pairs,
     window_bounds,
 )
 from zoo.ops.transformer.attention.write_pages import Pages, require_pages
@@ -236,10 +237,9 @@ def _flops(
     **__: Any,
 ) -> int:
     """Two products for each pair of a query and a key that it sees, if every request fills its row."""
-    keys = block_table.shape[1] * key_pages.shape[2]
-    (requests, heads, queries, width), (left, _right) = query.shape, window_bounds(window, True)
-    seen = (keys - np.arange(queries)).clip(0, keys if left is None else left + 1)
-    return 4 * requests * heads * width * int(seen.sum())
+    (requests, heads, queries, width), keys = query.shape, block_table.shape[1] * key_pages.shape[2]
+    pairs = visible_pairs(np.arange(keys - queries, keys), keys, is_causal=True, window=window)
+    return 4 * requests * heads * width * pairs
 
 
 @operator(family="transformer", reference=paged_attention_reference, cases=cases.ATTENTION, flops=_flops)

@@ -106,10 +106,16 @@ def attention_flops(
     query: Array, key: Array, value: Array, *_: Any, is_causal: bool = False, window: Any = None, **__: Any
 ) -> int:
     """Two products for each pair of a query and a key that the causal mask and the window let through."""
-    position, keys = np.arange(query.shape[-2]), key.shape[-2]
-    left, right = (keys + len(position) if bound is None else bound for bound in window or (None, None))
-    seen = np.minimum(position + (0 if is_causal else right) + 1, keys) - np.maximum(position - left, 0)
-    return 2 * math.prod(query.shape[:-2]) * int(seen.clip(0).sum()) * (query.shape[-1] + value.shape[-1])
+    pairs = visible_pairs(np.arange(query.shape[-2]), key.shape[-2], is_causal, window)
+    return 2 * math.prod(query.shape[:-2]) * pairs * (query.shape[-1] + value.shape[-1])
+
+
+def visible_pairs(positions: np.ndarray, keys: int, is_causal: bool, window: Any) -> int:
+    """How many keys the queries at these positions see in all."""
+    left, right = window_bounds(window, is_causal)
+    first = 0 if left is None else np.maximum(positions - left, 0)
+    stop = np.full_like(positions, keys) if right is None else np.minimum(positions + right + 1, keys)
+    return int((stop - first).clip(0).sum())
 
 
 @operator(

@@ -29,6 +29,7 @@ from zoo.ops.transformer.attention.scaled_dot_product import (
     Reach,
     attention_reference,
     check_heads,
+    visible_pairs,
     window_bounds,
 )
 from zoo.ops.transformer.attention.scores import Masks, Options, Scalars
@@ -131,8 +132,7 @@ def _flops(
 ) -> int:
     """For all the devices together, whose arrays come stacked."""
     length = query.shape[0] * query.shape[-2]
-    reaches = (length if bound is None else bound for bound in window_bounds(window, is_causal))
-    pairs = length + sum(int(np.arange(length).clip(max=reach).sum()) for reach in reaches)
+    pairs = visible_pairs(np.arange(length), length, is_causal, window)
     return 2 * math.prod(query.shape[1:-2]) * pairs * (query.shape[-1] + value.shape[-1])
 
 
