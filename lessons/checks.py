@@ -1,5 +1,6 @@
 """The checks from which most exercises are put together. Each takes the shapes of the answer's arguments."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -92,11 +93,11 @@ def matches(reference: Callable[..., Any], *trials: Shapes, grad: bool = False) 
     def check(answer: Answer) -> str:
         for shapes in trials:
             arrays = random_arrays(shapes)
-            got = _result(answer, *arrays)
+            got, wanted = _result(answer, *arrays), jax.eval_shape(reference, *arrays)
             try:
                 zoo.check(answer, reference, *arrays, grad=grad)
             except AssertionError as error:
-                if isinstance(got, jax.Array) and jnp.isnan(got).all():
+                if isinstance(got, jax.Array) and got.shape == np.shape(wanted) and jnp.isnan(got).all():
                     raise Wrong(
                         f"With arguments of shape {_listed(shapes)}, the whole output is NaN. Perhaps it "
                         "was never written.\nStore the result with `out_ref[...] = result`, brackets "
@@ -105,7 +106,6 @@ def matches(reference: Callable[..., Any], *trials: Shapes, grad: bool = False) 
                     ) from None
                 picture = _picture(zoo.explain(answer, *arrays).launches, got, reference(*arrays))
                 raise Wrong(f"With arguments of shape {_listed(shapes)}:\n{error}", picture) from None
-            wanted = jax.eval_shape(reference, *arrays)
             for ours, theirs in zip(jax.tree.leaves(got), jax.tree.leaves(wanted), strict=True):
                 if ours.dtype != theirs.dtype:  # a narrower type would be held to a looser tolerance
                     raise Wrong(f"Your result is {ours.dtype}, but it should be {theirs.dtype}.")
@@ -135,6 +135,22 @@ def holds_at_most(limit: int, shapes: Shapes) -> Check:
     return _budget(
         "holds {} on the chip", lambda cost: cost.on_chip_bytes, limit, shapes, "Use smaller tiles."
     )
+
+
+def steps_at_most(limit: int, shapes: Shapes, advice: str) -> Check:
+    """The answer's grids have no more than `limit` steps in all."""
+
+    def check(answer: Answer) -> str:
+        launches = zoo.explain(answer, *stand_ins(shapes)).launches
+        steps = sum(math.prod(launch.grid) * launch.repeats for launch in launches)
+        if steps > limit:
+            raise Wrong(
+                f"With arguments of shape {_listed(shapes)}, your answer takes {steps:,} steps. "
+                f"The limit is {limit:,}.\n{advice}"
+            )
+        return f"takes {steps:,} steps, within the limit of {limit:,}"
+
+    return check
 
 
 def _budget(does: str, count: Callable[[Explanation], int], limit: int, shapes: Shapes, advice: str) -> Check:

@@ -5,12 +5,14 @@ import importlib
 import importlib.util
 import inspect
 import re
-import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from IPython.display import Markdown, display
 
+from lessons.advice import describe
+from lessons.machine import has
+from lessons.speed import Challenge
 from zoo.cli import progress
 from zoo.tools.tables import printable
 
@@ -37,12 +39,16 @@ class Exercise:
         why: What to take from the solution, in Markdown.
         checks: Run in order, until one fails.
         complete: Builds the function to check, where the answer is only a part of it, such as a kernel body.
+        challenge: Makes this a speed challenge.
+        needs: The optional packages without which it cannot be checked, such as "torch".
     """
 
     solution: Sequence[Answer]
     why: str
     checks: Sequence[Check]
     complete: Callable[[Answer], Answer] = lambda answer: answer
+    challenge: Challenge | None = None
+    needs: Sequence[str] = ()
 
     @property
     def source(self) -> str:
@@ -52,7 +58,7 @@ class Exercise:
 
 @dataclasses.dataclass(frozen=True)
 class Verdict:
-    status: Literal["passed", "not right yet", "not attempted yet"]
+    status: Literal["passed", "right, but over budget", "not right yet", "not attempted yet"]
     details: str = ""
     picture: Any = None
 
@@ -81,56 +87,31 @@ def judge(number: str, answer: Answer) -> Verdict:
         )
     try:
         fn = exercise.complete(answer)
-        return Verdict("passed", "\n".join(f"  ✓ {check(fn)}" for check in exercise.checks))
+        found = [f"  ✓ {check(fn)}" for check in exercise.checks]
+        try:
+            for budget in exercise.challenge.budgets if exercise.challenge else ():
+                found.append(f"  ✓ {budget(fn)}")
+        except Wrong as wrong:
+            return Verdict("right, but over budget", "\n".join([*found, str(wrong)]))
+        return Verdict("passed", "\n".join(found))
     except Wrong as wrong:
         return Verdict("not right yet", str(wrong), wrong.picture)
     except Exception as error:
         # A stub raises this bare. The zoo and JAX always say what it is that they have not implemented.
         if isinstance(error, NotImplementedError) and not error.args:
             return Verdict("not attempted yet")
-        return Verdict("not right yet", _describe(error, answer))
-
-
-# Some slips are common, and JAX reports them in words that mean little to a beginner.
-_ADVICE = {
-    r"should return None": "A kernel returns nothing. Store the result with `out_ref[...] = result`.",
-    r"AbstractRef|Ref\{|Ref<|JAX ref|requires ndarray .*Tracer": (
-        "A ref is a place, not a value. Read it first, as in `x_ref[...]`."
-    ),
-    r"'ellipsis' object": "A `...` from the stub is still there. Put your own code in its place.",
-    r"<lambda>\(\) (takes|missing)": "An index map takes one argument for each axis of the grid.",
-    r"Only scalar arrays": "Python's `math` works on one number at a time. For a tile, use `jnp`.",
-    r"TracerArrayConversionError": "NumPy cannot work on the arrays here. Use `jnp` in place of `np`.",
-    r"TracerBoolConversionError|truth value of an array": (
-        "On a tile, use `jnp.where` or `jnp.maximum`. To branch, use `pl.when`, and join conditions with `&`."
-    ),
-    r"must have the same number of dimensions": (
-        "Does each BlockSpec have an entry for every axis of its array? "
-        "Prefetched tables come first in the call, and have no BlockSpec."
-    ),
-    r"Only interpret mode": "On a CPU, launch with `zoo.pallas_call` in place of `pl.pallas_call`.",
-    r"Invalid shape for `swap`": "The value that you store must have the shape of the output's tile.",
-}
-
-
-def _describe(error: Exception, answer: Answer) -> str:
-    """The error, the learner's own line that led to it, and advice. JAX's frames are left out."""
-    lines = [f"{type(error).__name__}: {error}".strip().split("\n\n")[0]]
-    advice = [text for pattern, text in _ADVICE.items() if re.search(pattern, lines[0])]
-    notebook = getattr(inspect.unwrap(answer), "__globals__", None)
-    frames = [
-        (frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if frame.f_globals is notebook
-    ]
-    for frame in traceback.StackSummary.extract(iter(frames[-1:])):
-        lines.append(f"  in {frame.name}, line {frame.lineno}: {frame.line}")
-    return "\n".join(lines + advice[:1])
+        return Verdict("not right yet", describe(error, answer, exercise.solution[-1]))
 
 
 def grade(number: str, answer: Answer) -> None:
     """Check your answer to an exercise, print what was found, and note a pass for `zoo progress`.
 
-    A wrong answer raises nothing, so the rest of the notebook still runs.
+    A wrong answer raises nothing, so the rest of the notebook still runs. In a speed challenge, an answer
+    with the right values is timed too.
     """
+    exercise = find(number)
+    if not has(*exercise.needs):
+        return
     verdict = judge(number, answer)
     print(f"Exercise {number}: {verdict.status}.")
     if verdict.status == "not attempted yet":
@@ -139,11 +120,19 @@ def grade(number: str, answer: Answer) -> None:
         print(printable(verdict.details))
     if verdict.picture is not None:
         display(verdict.picture)
-    if verdict.status == "passed":
-        try:
+    challenge, is_right = exercise.challenge, verdict.status in ("passed", "right, but over budget")
+    if challenge and verdict.status != "not right yet":
+        display(challenge.run(exercise.complete(answer) if is_right else None))
+    try:
+        if challenge and is_right:
+            ratio = challenge.attempts[-1]
+            best = progress.record_ratio(number, ratio)
+            print(f"This attempt takes {ratio:.2f} times as long as the zoo's. Your best is {best:.2f}.")
+        if verdict.status == "passed":
             progress.record(number)
-        except OSError as error:
-            print(f"`zoo progress` will not show this pass: {error}. Set ZOO_DATA_DIR to another folder.")
+            print("To see your passes, choose File > New > Terminal and run `zoo progress`.")
+    except OSError as error:
+        print(f"`zoo progress` will not show this result: {error}. Set ZOO_DATA_DIR to another folder.")
 
 
 def solution(number: str) -> None:

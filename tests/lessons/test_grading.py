@@ -20,6 +20,7 @@ def test_a_pass_says_what_was_checked(capsys, displayed):
         "Exercise 2.3: passed.",
         "  ✓ holds 5.24 MB on the chip, within the limit of 6 MB",
         "  ✓ moves 151 MB, within the limit of 170 MB",
+        "To see your passes, choose File > New > Terminal and run `zoo progress`.",
     ]
     assert displayed == []
 

@@ -1,7 +1,10 @@
 """What nbval does not check about a committed notebook."""
 
 import ast
+import collections
+import dis
 import re
+import types
 from pathlib import Path
 
 import nbformat
@@ -39,6 +42,34 @@ def test_is_plain_python_with_assertions(notebook):
     """A `!` command or a magic is a syntax error here. nbval would pass one that failed."""
     tree = ast.parse("\n".join(cell.source for cell in cells(notebook, "code")))
     assert any(isinstance(node, ast.Assert) for node in ast.walk(tree))
+
+
+def test_every_assertion_has_a_message(notebook):
+    tree = ast.parse("\n".join(cell.source for cell in cells(notebook, "code")))
+    assert [ast.unparse(x) for x in ast.walk(tree) if isinstance(x, ast.Assert) and x.msg is None] == []
+
+
+def global_names(code):
+    """The global names that a cell's code and its functions load or store, in order."""
+    for instruction in dis.get_instructions(code):
+        if isinstance(instruction.argval, types.CodeType):
+            yield from (use for use in global_names(instruction.argval) if use[0] == "LOAD_GLOBAL")
+        elif instruction.opname in ("LOAD_NAME", "LOAD_GLOBAL", "STORE_NAME"):
+            yield instruction.opname, instruction.argval
+
+
+def test_a_name_that_cells_share_is_assigned_in_one_cell(notebook):
+    """Otherwise a reader who goes back to an earlier cell runs it on another cell's value."""
+    assigned, shared = collections.Counter(), set()
+    for cell in cells(notebook, "code"):
+        own = set()
+        for does, name in global_names(compile(cell.source, "cell", "exec")):
+            if does == "STORE_NAME":
+                own.add(name)
+            elif name not in own and name in assigned:
+                shared.add(name)
+        assigned.update(own)
+    assert sorted(name for name in shared if assigned[name] > 1) == []
 
 
 def test_nbval_runs_every_cell(notebook):
@@ -84,4 +115,4 @@ def test_every_declared_exercise_is_untouched_and_has_a_hint(notebook, notebook_
             assert cell.outputs[0].text.startswith(f"Exercise {number}: not attempted yet.")
             assert following.source.startswith("<details><summary>Hint")
     assert numbers == list(exercises_of(int(notebook_path.name[:2])))
-    assert 2 <= len(numbers) <= 4
+    assert 2 <= len(numbers) <= 6

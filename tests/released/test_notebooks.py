@@ -4,17 +4,13 @@ Learners keep their answers in their own copies, which an upgrade does not repla
 no cell may raise, apart from three assertions that are corrected here.
 """
 
-import os
 import subprocess
 from pathlib import Path
 
 import nbformat
 import pytest
-from jupyter_client import AsyncKernelManager
-from jupyter_client.kernelspec import KernelSpecManager
-from nbclient import NotebookClient
-from nbclient.exceptions import CellExecutionError, CellTimeoutError, DeadKernelError
-from nbconvert.filters import strip_ansi
+
+from tests.lessons.running import execute
 
 RELEASE = "63b44028fe974efe44b4be37dff1ded90b9f975d"
 ROOT = Path(__file__).parents[2]
@@ -48,13 +44,6 @@ def released_notebooks():
     return [name for name in names if name.endswith(".ipynb")]
 
 
-def learner_environment(folder):
-    """JAX's default settings in place of the suite's, and folders that hold nobody's progress or tiles."""
-    kept = {name: value for name, value in os.environ.items() if not name.startswith(("JAX_", "XLA_"))}
-    folders = {name: str(folder / name.lower()) for name in ("ZOO_CACHE_DIR", "ZOO_DATA_DIR", "IPYTHONDIR")}
-    return kept | folders | {"JAX_PLATFORMS": "cpu"}
-
-
 @pytest.mark.parametrize("name", released_notebooks(), ids=lambda name: Path(name).stem)
 def test_no_cell_raises(name, tmp_path):
     # Only the notebook is taken from the release, so `import lessons` finds today's package.
@@ -62,16 +51,4 @@ def test_no_cell_raises(name, tmp_path):
     for assertion, correction in CORRECTED.get(Path(name).stem, {}).items():
         (cell,) = (cell for cell in notebook.cells if assertion in cell.source)
         cell.source = cell.source.replace(assertion, assertion.replace(*correction))
-    started = []
-    client = NotebookClient(
-        notebook,
-        # With no folders to search, the kernel is this Python, and not one that the user has registered.
-        km=AsyncKernelManager(kernel_spec_manager=KernelSpecManager(kernel_dirs=[])),
-        timeout=300,
-        on_cell_execute=lambda cell, cell_index: started.append(cell),
-    )
-    try:
-        client.execute(cwd=tmp_path, env=learner_environment(tmp_path), cleanup_kc=True)
-    except (CellExecutionError, CellTimeoutError, DeadKernelError) as error:
-        message = f"{name}, code cell {len(started)}: {strip_ansi(str(error))}"
-        raise pytest.fail.Exception(message, pytrace=False) from None
+    execute(notebook, name, tmp_path)

@@ -247,22 +247,25 @@ def lab(
     port: Annotated[
         int | None, typer.Option(min=1, max=65535, help="By default 8888, or the next free one.")
     ] = None,
+    gpu: Annotated[bool, typer.Option("--gpu", help="Use your GPU in the lessons that can.")] = False,
 ) -> None:
     """Copy the lessons into a folder and open them in JupyterLab. Files that you changed are kept."""
     from zoo.cli.lab import open_lab
 
-    raise typer.Exit(open_lab(folder, browser=browser, port=port))
+    raise typer.Exit(open_lab(folder, browser=browser, port=port, gpu=gpu))
 
 
 @app.command("progress")
 def show_progress(as_json: AsJson = False) -> None:
-    """Show which exercises you have passed, and what comes next."""
+    """Show which exercises you have passed, your best speeds, and what comes next."""
     lessons = course()
     ahead = next_lesson(lessons)
     if as_json:
         return print_json(lessons, next=ahead and ahead.to_do[0])
     rows = [[f"{x.lesson}. {x.title}", " ".join(x.passed), " ".join(x.to_do)] for x in lessons]
     out.print(rich_table(["lesson", "passed", "to do"], rows))
+    if best := [[number, f"{ratio:.2f}"] for x in lessons for number, ratio in x.best_ratios.items()]:
+        out.print("", rich_table(["speed challenge", "your best time over the zoo's"], best), sep="\n")
     if ahead is None:
         return out.print("\nYou have passed every exercise.")
     passed, to_do = sum(len(x.passed) for x in lessons), sum(len(x.to_do) for x in lessons)

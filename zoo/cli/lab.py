@@ -16,6 +16,9 @@ from zoo.backends.extras import require
 MANIFEST = ".zoo-lessons.json"
 _MANIFEST_VERSION = 1
 
+# The environment variable that tells `lessons.use_device` where to run.
+DEVICE = "ZOO_LESSON_DEVICE"
+
 # Checks and solutions stay in the package, so an upgrade mends them without touching a notebook.
 _COPIED = ("README.md", "[0-9]*/*.ipynb", "[0-9]*/pictures/*.svg")
 
@@ -119,13 +122,14 @@ def _write(path: Path, content: bytes) -> None:
         draft.replace(path)
 
 
-def open_lab(folder: Path, *, browser: bool = True, port: int | None = None) -> int:
+def open_lab(folder: Path, *, browser: bool = True, port: int | None = None, gpu: bool = False) -> int:
     """Copy the lessons and serve them with JupyterLab, in this process, until it is stopped.
 
     Args:
         folder: Where the learner's copy lives.
         browser: Whether to open lesson 1 in a browser. The address is printed either way.
         port: By default the first free one from 8888.
+        gpu: Whether the lessons that can use a GPU do so.
 
     Returns:
         The exit status.
@@ -152,6 +156,8 @@ def open_lab(folder: Path, *, browser: bool = True, port: int | None = None) -> 
     ]
     if port is not None:
         options += [f"--ServerApp.port={port}", "--ServerApp.port_retries=0"]
+    if gpu:
+        os.environ[DEVICE] = "gpu"
     return _serve(options)
 
 
