@@ -15,7 +15,7 @@ PYTEST := -m pytest --quiet --numprocesses auto --maxprocesses 4 $(PYTEST_ARGS)
 lab: .venv/has-all
 	$(BIN)/zoo lab $(LAB_ARGS)
 
-test: .venv/has-dev
+test: .venv/has-dev .venv/has-peers
 	$(BIN)/python $(PYTEST) --dist worksteal tests
 	ZOO_CACHE_DIR="$(CURDIR)/build/cache" $(BIN)/python $(PYTEST) --dist loadscope --nbval --nbval-current-env --nbval-cell-timeout 300 lessons
 

@@ -17,7 +17,7 @@ _ADVICE = {
     r"<lambda>\(\) (takes|missing)": "An index map takes one argument for each axis of the grid.",
     r"Only scalar arrays": "Python's `math` works on one number at a time. For a tile, use `jnp`.",
     r"TracerArrayConversionError": "NumPy cannot work on the arrays here. Use `jnp` in place of `np`.",
-    r"(?s)TracerBoolConversionError.*, line \d+: .*(==|<|>|!=)[^()]*[&|][^=<>]*(==|<|>|!=)": (
+    r"(?s)(TracerBool|truth value).*, line \d+: .*(==|<|>|!=)[^()]*[&|][^=<>]*(==|<|>|!=)": (
         "`&` and `|` bind more tightly than a comparison. Put each comparison in brackets: "
         "`(i == 0) & (j == 0)`."
     ),
@@ -29,8 +29,8 @@ _ADVICE = {
         "in `jnp.exp(tile)` or `jax.nn.sigmoid(tile)`."
     ),
     r"unexpected keyword argument '(dim|keepdim)'": "In JAX, `dim` is `axis` and `keepdim` is `keepdims`.",
-    r"Pytree for `in_specs`": (
-        "`in_specs` needs one BlockSpec for each array in the call, in the same order. "
+    r"Pytree for `in_specs`|`in_specs` must be": (
+        "`in_specs` is a list with one BlockSpec for each array in the call, in the same order. "
         "A prefetched table has none."
     ),
     r"Pytree for `out_specs`": "`out_specs` needs one BlockSpec for each entry of `out_shape`.",

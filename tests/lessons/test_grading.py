@@ -5,6 +5,7 @@ import lessons
 from lessons import grading
 from lessons.checks import matches
 from lessons.grading import Wrong, find, judge
+from tests.lessons.answers import attempt
 
 
 @pytest.fixture
@@ -74,3 +75,26 @@ def test_unknown_exercise(number, message):
 def test_an_answer_that_was_already_called():
     with pytest.raises(TypeError, match="without"):
         lessons.grade("2.3", (1024, 128))
+
+
+@pytest.mark.parametrize(
+    ("number", "old", "new", "told"),
+    [
+        ("12.4", "(i == 0) & (j == 0)", "i == 0 & j == 0", "Put each comparison in brackets"),
+        ("12.4", "(row < rows) & (column < columns)", "row < rows & column < columns", "in brackets"),
+        ("12.4", "(i == 0) & (j == 0)", "i == 0 and j == 0", "join conditions with `&`"),
+        ("1.1", "jnp.exp(-g_ref[...])", "g_ref[...].sigmoid()", "`jax.nn.sigmoid(tile)`"),
+        ("1.1", "jnp.exp(-g_ref[...])", "g_ref[...].sum(dim=1)", "`dim` is `axis`"),
+        ("1.1", "x_ref, g_ref, out_ref", "x, g", "only the kernel's body"),
+        ("1.4", "blend(x, y, t)", "blend(x_ref, y_ref, t_ref, out_ref)", "as a kernel's body does"),
+        ("1.4", "blend(x, y, t)", "blend(x, y)", "asks for `blend(x, y, t)`, but your function takes (x, y)"),
+        ("1.4", "[spec, spec, spec]", "[spec, spec]", "one BlockSpec for each array"),
+        ("1.4", "[spec, spec, spec]", "spec", "one BlockSpec for each array"),
+        ("1.4", "out_specs=spec", "out_specs=[spec, spec]", "one BlockSpec for each entry"),
+        ("1.4", "t_ref, out_ref", "out_ref", "one ref for each input"),
+        ("1.4", "t_ref, out_ref", "t_ref, out_ref, total_ref", "one ref for each input"),
+    ],
+)
+def test_a_common_slip_is_explained(number, old, new, told):
+    assert old in find(number).source
+    assert told in attempt(number, find(number).source.replace(old, new)).details

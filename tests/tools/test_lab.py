@@ -1,12 +1,16 @@
+import contextlib
 import json
 import os
 import socket
 import subprocess
 import sys
+import sysconfig
 import time
 from http.client import HTTPConnection
 
+import nbformat
 import pytest
+import websocket
 
 from zoo.backends.extras import MissingExtraError
 from zoo.cli import lab
@@ -24,6 +28,7 @@ def source(tmp_path, monkeypatch):
     for name in (ONE, TWO):
         (source / name).write_text("first edition")
     monkeypatch.setattr(lab, "originals", lambda: source)
+    monkeypatch.setattr(lab, "_without_outputs", lambda content: content)
     return source
 
 
@@ -43,6 +48,17 @@ def test_copies_notebooks_pictures_and_the_map_but_no_solutions(folder):
     assert files == {*copied.added, MANIFEST}
     assert {name.rsplit(".")[-1] for name in copied.added} == {"ipynb", "svg", "md"}
     assert copy_lessons(folder) == Copied([], [], [])
+
+
+def test_a_copy_has_the_cells_and_none_of_their_outputs(folder):
+    for name in copy_lessons(folder).added:
+        if name.endswith(".ipynb"):
+            copy, original = (nbformat.read(x / name, as_version=4) for x in (folder, lab.originals()))
+            nbformat.validate(copy)
+            assert [(x.source, x.metadata) for x in copy.cells] == [
+                (x.source, x.metadata) for x in original.cells
+            ]
+            assert not any(x.get("outputs") or x.get("execution_count") for x in copy.cells)
 
 
 def test_an_upgrade_updates_untouched_files_and_keeps_changed_ones(source, folder):
@@ -161,16 +177,20 @@ def test_serves_lesson_one_on_loopback_with_a_token_whatever_the_user_configured
         "JUPYTER_RUNTIME_DIR": str(runtime),
         "JUPYTER_PREFER_ENV_PATH": "0",
         "JUPYTER_TOKEN": "weak",
+        "PATH": os.defpath,  # as after `make lab`, which activates nothing
+        "HOME": str(tmp_path),
     }
+    for name in (".bashrc", ".profile"):
+        (tmp_path / name).write_text(f"PATH={os.defpath}")
     notebook = next(name for name in copy_lessons(folder).added if "/01-" in name)
     (folder / "README.md").write_text("my notes")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
 
-    def get(path):
+    def get(path, method="GET"):
         connection = HTTPConnection("127.0.0.1", port, timeout=60)
         try:
-            connection.request("GET", path)
+            connection.request(method, path)
             response = connection.getresponse()
             return response.status, response.getheader("Location"), response.read()
         finally:
@@ -178,6 +198,7 @@ def test_serves_lesson_one_on_loopback_with_a_token_whatever_the_user_configured
 
     log = tmp_path / "log"
     command = [sys.executable, "-c", "from zoo.cli import main; main()", "lab", folder, "--no-browser"]
+    command.append("--gpu")
     with log.open("w") as out:
         server = subprocess.Popen([*command, f"--port={port}"], env=env, stdout=out, stderr=out, cwd=tmp_path)
     try:
@@ -195,6 +216,15 @@ def test_serves_lesson_one_on_loopback_with_a_token_whatever_the_user_configured
         assert kernels["python3"]["spec"]["argv"][0] == sys.executable
         assert f"http://127.0.0.1:{port}/lab/tree/{notebook}?token={token}" in log.read_text()
         assert "Kept your version of README.md" in log.read_text()
+
+        name = json.loads(get(f"/api/terminals?token={token}", "POST")[2])["name"]
+        address = f"ws://127.0.0.1:{port}/terminals/websocket/{name}?token={token}"
+        with contextlib.closing(websocket.create_connection(address, timeout=60)) as terminal:
+            terminal.send(json.dumps(["stdin", "which zoo python; echo device=$ZOO_LESSON_DEVICE\n"]))
+            shown = ""
+            while "device=gpu" not in shown:
+                shown += str(json.loads(terminal.recv())[1])
+        assert all(f"{sysconfig.get_path('scripts')}/{program}" in shown for program in ("zoo", "python"))
     finally:
         server.terminate()
         status = server.wait(timeout=60)

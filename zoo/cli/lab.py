@@ -7,6 +7,7 @@ import itertools
 import json
 import os
 import sys
+import sysconfig
 import tempfile
 from pathlib import Path
 
@@ -59,6 +60,8 @@ def copy_lessons(folder: Path) -> Copied:
     try:
         for name in _shipped():
             path, original = folder / name, (source / name).read_bytes()
+            if name.endswith(".ipynb"):
+                original = _without_outputs(original)
             if not os.path.lexists(path):
                 _write(path, original)
                 copied.added.append(name)
@@ -81,6 +84,15 @@ def copy_lessons(folder: Path) -> Copied:
             "Name a folder that you can write to."
         ) from error
     return copied
+
+
+def _without_outputs(content: bytes) -> bytes:
+    """A notebook that has not been run. Outputs would give away predictions, and show another machine's."""
+    notebook = json.loads(content)
+    for cell in notebook["cells"]:
+        if cell["cell_type"] == "code":
+            cell.update(outputs=[], execution_count=None)
+    return (json.dumps(notebook, indent=1, ensure_ascii=False) + "\n").encode()
 
 
 def _write_beside(folder: Path, name: str, original: bytes, hashes: dict[str, str]) -> str:
@@ -153,6 +165,7 @@ def open_lab(folder: Path, *, browser: bool = True, port: int | None = None, gpu
         f"--ServerApp.root_dir={folder.resolve()}",
         f"--ServerApp.open_browser={browser}",
         f"--LabApp.default_url=/lab/tree/{first_lesson}",
+        "--ServerApp.jpserver_extensions=jupyter_server_terminals=True",
     ]
     if port is not None:
         options += [f"--ServerApp.port={port}", "--ServerApp.port_retries=0"]
@@ -180,8 +193,13 @@ def _serve(options: list[str]) -> int:
         )
         for name in ("JUPYTER_TOKEN", "JUPYTER_TOKEN_FILE"):
             os.environ.pop(name, None)
+        # In a terminal or after `!`, `zoo` and `python` come from the lab's environment, activated or not.
+        # A shell's start-up files could put another Python first, so the terminal reads none.
+        os.environ["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
+        os.environ["PS1"] = r"\W \$ "
+        shell = ["powershell.exe", "-NoProfile"] if os.name == "nt" else ["bash", "--norc"]
         try:
-            LabApp.launch_instance(options)
+            LabApp.launch_instance([*options, f"--ServerApp.terminado_settings={ {'shell_command': shell} }"])
         except SystemExit as stop:
             return 1 if stop.code else 0
     return 0
