@@ -18,7 +18,7 @@ PUBLIC = {
     "zoo.tools.doctor": ["diagnose"],
     "zoo.tools.plots": [name for name in plots.__all__ if name != "Picture"],  # matplotlib's Figure
     "zoo.tools.roofline": ["Roofline", "TPU_V5E", "measure_roofline"],
-    "lessons": ["grade", "solution"],
+    "lessons": ["grade", "has", "solution", "use_device"],
     "recipes.infer": ["LLM"],
     "recipes.infer.classify": ["Classifier"],
     "recipes.infer.engine": ["Engine", "Generation"],
