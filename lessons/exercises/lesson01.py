@@ -6,7 +6,9 @@ from jax.experimental import pallas as pl
 
 import zoo
 from lessons.checks import holds_at_most, is_own_kernel, matches, moves_at_most, stand_ins
-from lessons.grading import Exercise, Wrong
+from lessons.exercises.trials import normal
+from lessons.grading import Challenge, Exercise, Wrong
+from zoo.tools.tables import shape_text
 
 
 def gate_kernel(x_ref, g_ref, out_ref):
@@ -78,6 +80,64 @@ def blend(x, y, t):
     )(x, y, t)
 
 
+def _slow_squared_gate(x, g):
+    def relu_kernel(x_ref, out_ref):
+        out_ref[...] = jnp.maximum(x_ref[...], 0)
+
+    def square_kernel(x_ref, out_ref):
+        out_ref[...] = x_ref[...] * x_ref[...]
+
+    def multiply_kernel(x_ref, y_ref, out_ref):
+        out_ref[...] = x_ref[...] * y_ref[...]
+
+    def run(kernel, *arrays):
+        height, width = 256, 8
+        spec = pl.BlockSpec((height, width), lambda i, j: (i, j))
+        return zoo.pallas_call(
+            kernel,
+            jax.ShapeDtypeStruct(x.shape, x.dtype),
+            grid=(pl.cdiv(x.shape[0], height), pl.cdiv(x.shape[1], width)),
+            in_specs=[spec] * len(arrays),
+            out_specs=spec,
+        )(*arrays)
+
+    positive = run(relu_kernel, g)
+    squared = run(square_kernel, positive)
+    return run(multiply_kernel, x, squared)
+
+
+def squared_gate(x, g):
+    def kernel(x_ref, g_ref, out_ref):
+        positive = jnp.maximum(g_ref[...], 0)
+        out_ref[...] = x_ref[...] * (positive * positive)
+
+    height, width = 16, 2048
+    spec = pl.BlockSpec((height, width), lambda i, j: (i, j))
+    return zoo.pallas_call(
+        kernel,
+        jax.ShapeDtypeStruct(x.shape, x.dtype),
+        grid=(pl.cdiv(x.shape[0], height), pl.cdiv(x.shape[1], width)),
+        in_specs=[spec, spec],
+        out_specs=spec,
+    )(x, g)
+
+
+def _plain_squared_gate(x, g):
+    return x * jnp.maximum(g, 0) ** 2
+
+
+def _moves_long_stretches(answer):
+    launches = zoo.explain(answer, *stand_ins([_LARGE] * 2)).launches
+    tile = min((block.shape for launch in launches for block in launch.blocks), key=lambda shape: shape[-1])
+    if tile[-1] < 1024:
+        raise Wrong(
+            f"A tile of {shape_text(tile)} lies in memory in stretches of only {tile[-1]} numbers. They "
+            "must be at least 1,024 long.\nNeighbours in a row are neighbours in memory. Which axis of the "
+            "tile should be the long one?"
+        )
+    return f"reads and writes in stretches of {tile[-1]:,} numbers or more"
+
+
 _EVEN, _RAGGED, _LARGE = (512, 512), (300, 700), (2048, 2048)
 
 EXERCISES = {
@@ -125,5 +185,33 @@ EXERCISES = {
                 "Each array should make one trip. Use one launch, and tile lengths that divide 2048.",
             ),
         ],
+    ),
+    "1.5": Exercise(
+        solution=[squared_gate],
+        why="There are two separate gains. Fusion turns 2 + 2 + 3 trips into 3, the fewest possible. Then "
+        "the tile's shape makes those trips quicker without changing their bytes. Memory arrives at least "
+        "16 numbers at a time, so a tile that is 8 wide uses only part of each delivery, and then jumps to "
+        "another row. A band of 16 whole rows is one unbroken stretch, which the hardware can fetch ahead.",
+        checks=[
+            is_own_kernel([_EVEN] * 2),
+            # The second is ragged along both axes for narrow tiles, and for the widest too.
+            matches(_plain_squared_gate, [(256, 2048)] * 2, [(301, 2100)] * 2),
+        ],
+        challenge=Challenge(
+            start=_slow_squared_gate,
+            peer=zoo.elementwise(_plain_squared_gate),
+            arguments=lambda: normal(_LARGE, _LARGE),
+            flops=3 * 2048 * 2048,
+            budgets=[
+                moves_at_most(
+                    55_000_000,
+                    [_LARGE] * 2,
+                    "That allows three trips. Does any array go to memory only to be read back? If not, "
+                    "choose tile lengths that divide 2048, or you pay for padding.",
+                ),
+                _moves_long_stretches,
+                holds_at_most(1_000_000, [_LARGE] * 2),
+            ],
+        ),
     ),
 }

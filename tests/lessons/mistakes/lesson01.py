@@ -22,6 +22,12 @@ MISTAKES = [
     ("1.4", "zoo.pallas_call", "pl.pallas_call", "launch with `zoo.pallas_call`"),
     ("1.4", ")(x, y, t)", ")", "returns a function"),
     ("1.4", "return zoo", "zoo", "Is a `return` missing?"),
+    ("1.5", "16, 2048", "256, 8", "stretches of only 8 numbers"),
+    ("1.5", "16, 2048", "2048, 16", "Which axis of the tile"),
+    ("1.5", "16, 2048", "256, 2048", "Use smaller tiles"),
+    ("1.5", "16, 2048", "16, 1500", "you pay for padding"),
+    ("1.5", "(positive * positive)", "positive", "elements are wrong"),
+    ("1.5", "x_ref, g_ref, out_ref", "g_ref, x_ref, out_ref", "elements are wrong"),
 ]
 
 EVASIONS = [
@@ -39,4 +45,5 @@ EVASIONS = [
         "def transpose(x): return zoo.pallas_call(whole, jax.ShapeDtypeStruct(x.shape[::-1], x.dtype))(x)",
         "Use smaller tiles",
     ),
+    ("1.5", "squared_gate = zoo.elementwise(lambda x, g: x * jnp.maximum(g, 0) ** 2)", "should be your own"),
 ]
