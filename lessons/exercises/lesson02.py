@@ -1,6 +1,7 @@
 """Lesson 2: one matmul through five layers."""
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ from jax.experimental import pallas as pl
 import zoo
 from lessons.checks import holds_at_most, is_own_kernel, matches, moves_at_most, stand_ins
 from lessons.grading import Exercise, Wrong
+from zoo.tools.tables import shape_text
 
 
 def which_layer():
@@ -129,6 +131,50 @@ def _dense(m, k, n):
     return [(m, k), (k, n), (1, n)]
 
 
+_OWN_SIZES = "Read m, k and n from `x.shape` and `w.shape`. Without that you get the notebook's own."
+
+
+def _wrong_size(answer, m, k, n):
+    """Which size in the launch does not suit these arguments, if one is to blame for wrong values."""
+    arguments = stand_ins(_dense(m, k, n))
+    shape = getattr(jax.eval_shape(answer, *arguments), "shape", (m, n))
+    if shape != (m, n):
+        return f"your result is {shape_text(shape)}, and it should be {m} × {n}.\n{_OWN_SIZES}"
+    launches = zoo.explain(answer, *arguments).launches
+    if len(launches) != 1 or len(launches[0].grid) != 2 or len(launches[0].blocks) != 4:
+        return None  # not laid out like the lesson's matmul
+    grid, tiles = launches[0].grid, {block.array_shape: block.shape for block in launches[0].blocks}
+    if tiles.keys() != {*_dense(m, k, n), (m, n)}:
+        return None
+    x, w, b, out = (tiles[shape] for shape in [*_dense(m, k, n), (m, n)])
+    if x[1] != k or w[0] != k:
+        return (
+            f"k is {k}, but your strips are {shape_text(x)} and {shape_text(w)}. Each must span exactly k: "
+            f"a shorter one misses terms of the sum, and a longer one adds padding to it.\n{_OWN_SIZES}"
+        )
+    if b[0] != 1:
+        return f"the bias has one row, but your tile of it has {b[0]}.\nMake that tile one row high."
+    needed = pl.cdiv(m, out[0]), pl.cdiv(n, out[1])
+    if math.prod(grid) != math.prod(needed):
+        return (
+            f"it takes {shape_text(needed)} tiles of {shape_text(out)} to cover the result, but your grid is "
+            f"{shape_text(grid)}.\nDivide m and n by the tile's lengths, and round up with `pl.cdiv`."
+        )
+    return None
+
+
+def _is_the_layer(answer):
+    trials = [(512, 64, 1024), (300, 50, 700)]
+    for m, k, n in trials:
+        try:
+            matches(lambda x, w, b: jnp.maximum(x @ w + b, 0), _dense(m, k, n))(answer)
+        except Wrong as wrong:
+            if fault := _wrong_size(answer, m, k, n):
+                raise Wrong(f"With x of {m} × {k} and w of {k} × {n}, {fault}", wrong.picture) from None
+            raise
+    return f"matches the reference on random arrays of {len(trials)} sizes"
+
+
 _WIDE = [(4096, 1024), (1024, 4096)]
 
 EXERCISES = {
@@ -168,7 +214,7 @@ EXERCISES = {
         "`b`. `zoo.linear` adds its bias in the same way.",
         checks=[
             is_own_kernel(_dense(512, 64, 1024)),
-            matches(lambda x, w, b: jnp.maximum(x @ w + b, 0), _dense(512, 64, 1024), _dense(300, 50, 700)),
+            _is_the_layer,
             holds_at_most(8_000_000, _dense(1024, 2048, 1536)),
             moves_at_most(
                 66_000_000,

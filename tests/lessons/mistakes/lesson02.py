@@ -18,6 +18,14 @@ MISTAKES = [
     ("2.4", "+ b_ref[...], 0)", ", 0) + b_ref[...]", "elements are wrong"),
     ("2.4", "jnp.maximum", "max", "use `jnp.where` or `jnp.maximum`"),
     ("2.4", "256", "64", "moves 216 MB"),
+    ("2.4", "(m, k), (_, n) = x.shape, w.shape", "m, k, n = 1024, 2048, 1536", "result is 1024 × 1536"),
+    ("2.4", "(m, k), (_, n) = x.shape, w.shape", "m, k, n = len(x), 2048, w.shape[1]", "span exactly k"),
+    ("2.4", "(m, k), (_, n) = x.shape, w.shape", "m, k, n = len(x), 32, w.shape[1]", "span exactly k"),
+    ("2.4", "(_, n)", "(n, _)", "should be 512 × 1024"),
+    ("2.4", "(1, 512)", "(256, 512)", "one row high"),
+    ("2.4", "pl.cdiv(m, 256)", "m // 256", "your grid is 1 × 2"),
+    ("2.4", "pl.cdiv(m, 256)", "m // 1024", "your grid is 0 × 2"),
+    ("2.4", "out_ref[...] =", "out_ref =", "brackets included"),
 ]
 
 EVASIONS = [
