@@ -57,6 +57,13 @@ def _is_the_mean(answer):
         ((x, 9.0), 0.0, "With no element above the threshold, you must not divide by 0."),
     ]
     _traced(answer, trials)
+    with jax.disable_jit():  # XLA may turn a product with a mask into a `where`, and hide the mistake
+        got = answer(jnp.array([1, -np.inf, 3]), 0.0)
+    if not np.isclose(got, 2):
+        raise Wrong(
+            f"For [1, -inf, 3] and 0.0, without jax.jit, you give {got}, and it should be 2.\nInfinity times "
+            "0 is NaN. Leave elements out with `jnp.where`, and not by multiplying by a mask."
+        )
     return "is traced, and gives the mean for several thresholds"
 
 

@@ -4,6 +4,7 @@ MISTAKES = [
     ("4.1", '"b": 2', '"b": 6', "The cache outlasts"),
     ("4.1", '"c": 1', '"c": 10', "even if it is a Python number"),
     ("4.2", "jnp.where(is_above, x, 0)", "x[is_above]", "cannot trace"),
+    ("4.2", "jnp.where(is_above, x, 0)", "(x * is_above)", "not by multiplying"),
     ("4.2", "jnp.maximum(is_above.sum(), 1)", "len(x)", "number of elements that count"),
     ("4.2", "jnp.maximum(is_above.sum(), 1)", "is_above.sum()", "divide by 0"),
     ("4.3", "-jnp.inf", "0", "still gets a share"),
