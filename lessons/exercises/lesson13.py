@@ -10,6 +10,7 @@ import zoo
 from lessons.checks import holds_at_most, is_own_kernel, moves_at_most
 from lessons.exercises.trials import agrees, normal
 from lessons.grading import Exercise
+from lessons.speed import Challenge
 
 
 def _launch_rows(kernel):
@@ -127,14 +128,93 @@ def log_sum_exp(x):
     )
 
 
-def _hard_scores():
-    (x,) = normal((10, 40_001))
-    x += np.linspace(-400, 400, 10, dtype=np.float32)[:, None]
-    x[::3, :33_000] = -np.inf
-    return [x]
+def _log_sum_exp(x):
+    return jax.nn.logsumexp(x, axis=1, keepdims=True)
+
+
+def _scores(what, advice, shape=(8, 65_536), offset=lambda column: 0):
+    """A trial on random scores, each raised by `offset` of its column."""
+    return agrees(
+        _log_sum_exp, what, lambda: [normal(shape)[0] + np.float32(offset(np.arange(shape[1])))], advice
+    )
+
+
+def _slow_cosine(a, b):
+    rows, columns = a.shape
+
+    def add_up(tile, out_ref):
+        @pl.when(pl.program_id(1) == 0)
+        def _():
+            out_ref[...] = jnp.zeros_like(out_ref)
+
+        column = pl.program_id(1) * 2048 + lax.broadcasted_iota(jnp.int32, tile.shape, 1)
+        out_ref[...] += jnp.where(column < columns, tile, 0).sum(axis=1, keepdims=True)
+
+    def squares_kernel(x_ref, out_ref):
+        add_up(x_ref[...] ** 2, out_ref)
+
+    def divide_kernel(x_ref, squares_ref, out_ref):
+        out_ref[...] = x_ref[...] / jnp.sqrt(squares_ref[...])
+
+    def dot_kernel(a_ref, b_ref, out_ref):
+        add_up(a_ref[...] * b_ref[...], out_ref)
+
+    grid = (pl.cdiv(rows, 8), pl.cdiv(columns, 2048))
+    tiles, per_row = pl.BlockSpec((8, 2048), lambda i, j: (i, j)), pl.BlockSpec((8, 1), lambda i, j: (i, 0))
+    statistic, like_a = jax.ShapeDtypeStruct((rows, 1), a.dtype), jax.ShapeDtypeStruct(a.shape, a.dtype)
+    squares = zoo.pallas_call(squares_kernel, statistic, grid=grid, in_specs=[tiles], out_specs=per_row)
+    divide = zoo.pallas_call(divide_kernel, like_a, grid=grid, in_specs=[tiles, per_row], out_specs=tiles)
+    dot = zoo.pallas_call(dot_kernel, statistic, grid=grid, in_specs=[tiles, tiles], out_specs=per_row)
+    return dot(divide(a, squares(a)), divide(b, squares(b)))
+
+
+def cosine(a, b):
+    rows, columns = a.shape
+
+    def add_up(tile, out_ref):
+        @pl.when(pl.program_id(1) == 0)
+        def _():
+            out_ref[...] = jnp.zeros_like(out_ref)
+
+        column = pl.program_id(1) * 2048 + lax.broadcasted_iota(jnp.int32, tile.shape, 1)
+        out_ref[...] += jnp.where(column < columns, tile, 0).sum(axis=1, keepdims=True)
+
+    def kernel(a_ref, b_ref, dot_ref, a_squares_ref, b_squares_ref):
+        add_up(a_ref[...] * b_ref[...], dot_ref)
+        add_up(a_ref[...] ** 2, a_squares_ref)
+        add_up(b_ref[...] ** 2, b_squares_ref)
+
+        @pl.when(pl.program_id(1) == pl.num_programs(1) - 1)
+        def _():
+            dot_ref[...] = dot_ref[...] / (jnp.sqrt(a_squares_ref[...]) * jnp.sqrt(b_squares_ref[...]))
+
+    grid = (pl.cdiv(rows, 8), pl.cdiv(columns, 2048))
+    tiles, per_row = pl.BlockSpec((8, 2048), lambda i, j: (i, j)), pl.BlockSpec((8, 1), lambda i, j: (i, 0))
+    statistic = jax.ShapeDtypeStruct((rows, 1), a.dtype)
+    launch = zoo.pallas_call(
+        kernel, [statistic] * 3, grid=grid, in_specs=[tiles] * 2, out_specs=[per_row] * 3
+    )
+    return launch(a, b)[0]
+
+
+def _cosine(a, b):
+    return (a * b).sum(axis=1, keepdims=True) / jnp.sqrt((a**2).sum(1) * (b**2).sum(1))[:, None]
+
+
+def _alike(what, advice, shape=(8, 65_536), first=0):
+    """A trial on rows that are zero before the column `first`, and grow more alike towards their ends."""
+
+    def make():
+        a, noise = normal(shape, shape)
+        a[:, :first] = noise[:, :first] = 0
+        return a, a * np.linspace(0, 3, shape[1], dtype=np.float32) + noise
+
+    return agrees(_cosine, what, make, advice)
 
 
 _SHORT, _LONG = [(4096, 1024)] * 2, [(16, 1_000_000)]
+_PAIRS = [(32, 250_000)] * 2
+_ROUND_UP = "Every row needs a step, so round the grid up with pl.cdiv."
 _WIDEN = "Widen the tile to float32 before you square it, and round only the result."
 
 EXERCISES = {
@@ -146,9 +226,15 @@ EXERCISES = {
         checks=[
             agrees(
                 _rms_norm,
+                "ordinary rows",
+                lambda: normal((100, 300), (1, 300)),
+                "Divide by the root of each row's mean square, and multiply by w. Subtract no mean.",
+            ),
+            agrees(
+                _rms_norm,
                 "rows that shrink from ordinary to all zeros",
                 _rows_down_to_zero,
-                "Take the mean along each row, and add 1e-6 before the square root.",
+                "For rows near zero, add 1e-6 before the square root.",
             ),
             agrees(
                 _rms_norm,
@@ -166,6 +252,12 @@ EXERCISES = {
         "keys with a large finite number is no cure, since an empty row would then weigh them all equally.",
         complete=_launch_rows,
         checks=[
+            agrees(
+                _softmax_or_zeros,
+                "scores near 200, and none hidden",
+                lambda: [normal((100, 300))[0] + 200],
+                "An ordinary row must stay as it was: subtract its maximum, and divide by its sum.",
+            ),
             agrees(
                 _softmax_or_zeros,
                 "some scores hidden in each row, and all of them in row 0",
@@ -188,10 +280,11 @@ EXERCISES = {
             is_own_kernel(_SHORT),
             agrees(
                 _add_norm,
-                "two matrices of 100 × 300",
-                lambda: normal((100, 300), (100, 300)),
+                "two matrices of 256 × 300",
+                lambda: normal((256, 300), (256, 300)),
                 "Return the sum first and its norm second.",
             ),
+            agrees(_add_norm, "two matrices of 301 × 300", lambda: normal((301, 300), (301, 300)), _ROUND_UP),
             agrees(
                 _add_norm,
                 "rows whose mean is near 10,000",
@@ -201,7 +294,7 @@ EXERCISES = {
             agrees(
                 _add_norm,
                 "numbers near 0.001",
-                lambda: [x / 1000 for x in normal((100, 300), (100, 300))],
+                lambda: [x / 1000 for x in normal((256, 300), (256, 300))],
                 "Add 1e-5 to the variance, before the square root.",
             ),
             holds_at_most(2_000_000, _SHORT),
@@ -215,15 +308,89 @@ EXERCISES = {
         "Lesson 20 does it in a single read.",
         checks=[
             is_own_kernel(_LONG),
-            agrees(
-                lambda x: jax.nn.logsumexp(x, axis=1, keepdims=True),
-                "10 rows of 40,001 scores, from near -400 to near 400, and some -inf",
-                _hard_scores,
-                "Subtract the maximum of the whole row. Mask with -inf for the maximum, and with 0 after "
-                "the exp for the sum.",
+            _scores(
+                "8 rows of 65,536 scores, of which only the last 128 are high enough to matter",
+                "The answer is m + log(sum), taken in a row's last step. NaN suggests an accumulator that "
+                "was not set in the first step.",
+                offset=lambda column: np.where(column < 65_536 - 128, -30, 0),
+            ),
+            _scores(
+                "8 rows of 65,536 ordinary scores",
+                "Earlier tiles are lost. Set the sum to zero only in a row's first step, and add to it.",
+            ),
+            _scores(
+                "rows of 40,001 scores",
+                "The last tile of a row is ragged. Round the grid up, and replace its padding with "
+                "jnp.where: in the maximum, and after the exp in the sum.",
+                (8, 40_001),
+            ),
+            _scores("11 rows", _ROUND_UP, (11, 40_001)),
+            _scores(
+                "scores that rise from 0 to 400 along the row",
+                "exp overflows beyond 88. Subtract the row's maximum first.",
+                offset=lambda column: 400 * column / 65_536,
+            ),
+            _scores(
+                "scores that fall from 400 to 0 along the row",
+                "The maximum must be that of the whole row, and not of its latest tile.",
+                offset=lambda column: 400 - 400 * column / 65_536,
+            ),
+            _scores(
+                "scores near -400",
+                "A maximum that starts at 0 stays there, and every exp underflows. Start it at -inf.",
+                offset=lambda column: -400,
+            ),
+            _scores(
+                "rows of 40,001 scores near -400",
+                "Mask with -inf for the maximum. A 0 in the padding beats every one of these scores.",
+                (8, 40_001),
+                lambda column: -400,
+            ),
+            _scores(
+                "rows whose first 33,000 scores are -inf",
+                "The maximum of such a tile is -inf, and -inf minus -inf is NaN. Subtract a finite number.",
+                (8, 40_001),
+                lambda column: np.where(column < 33_000, -np.inf, 0),
             ),
             holds_at_most(1_000_000, _LONG),
             moves_at_most(135_000_000, _LONG, "Read x twice at most, and write nothing of its size."),
         ],
+    ),
+    "13.5": Exercise(
+        solution=[cosine],
+        why="The start makes eight trips: two to find the lengths, four to divide by them, and two for the "
+        "product. Dividing inside `dot_kernel` leaves four. But a length is the same for a whole row, so the "
+        "division can wait until the sum is finished. Then none of the three sums depends on another, and "
+        "one sweep takes them all: two trips. Nothing is subtracted from a sum of squares here, so this "
+        "shortcut, unlike the variance's, loses no digits.",
+        checks=[
+            is_own_kernel(_PAIRS),
+            _alike(
+                "8 rows of 65,536 that are zero except for their last 128 elements",
+                "Divide by both lengths, each the square root of a finished sum. NaN suggests a total that "
+                "was not set in the first step, or a division before the last.",
+                first=65_536 - 128,
+            ),
+            _alike(
+                "8 rows of 65,536",
+                "Every tile of a row must add to the totals, and only finished totals may be divided.",
+            ),
+            _alike(
+                "rows of 40,001",
+                "The last tile of a row is ragged. Round the grid up, and mask every sum with jnp.where.",
+                (8, 40_001),
+            ),
+            _alike("11 rows", _ROUND_UP, (11, 40_001)),
+        ],
+        challenge=Challenge(
+            start=_slow_cosine,
+            peer=lambda a, b: zoo.cosine_similarity(a, b)[:, None],
+            arguments=lambda: normal(*_PAIRS),
+            flops=6 * 32 * 250_000,
+            budgets=[
+                moves_at_most(70_000_000, _PAIRS, "That is one read of each input. Can the division wait?"),
+                holds_at_most(1_000_000, _PAIRS),
+            ],
+        ),
     ),
 }
