@@ -7,4 +7,9 @@ MISTAKES = [
     ("16.4", "1 + -height % rows", "1", "deep enough for the last strip"),
     ("16.4", "w_ref[r, c]", "w_ref[c, r]", "r down and c across"),
     ("16.4", "rows = 16", "rows = 8", "Taller strips have less halo"),
+    ("16.4", "pl.cdiv(height, rows)", "height // rows", "Round the grid up"),
+    ("16.5", "for c in range(1, 9)", "for c in range(1, 8)", "all 9 rows and all 9 columns"),
+    ("16.5", "constant_values=-jnp.inf", "constant_values=0", "must lose to every pixel"),
+    ("16.5", "4 + -width % columns", "4", "deep enough for the last strip or tile"),
+    ("16.5", "64, 256", "8, 8", "the halo is a small share"),
 ]
