@@ -102,8 +102,28 @@ def _gradients_of(reference, advice):
     return agrees(reference, "a matrix of 100 × 300", lambda: normal((100, 300)), advice, grad=True)
 
 
+def _tanh_slope(layer):
+    """The gradient of a plain sum, in which dy is all ones."""
+
+    def slope(fn):
+        return jax.grad(lambda x: fn(x).sum())
+
+    advice = "The slope is 1 - y², and y is the tanh already."
+    return agrees(slope(jnp.tanh), "dy all ones", lambda: normal((100, 300)), advice)(slope(layer))
+
+
+def _norm_trial(what, advice, rows=512, first=0, scale=1):
+    """`dy` is zero before the row `first`."""
+
+    def make():
+        x, w, dy = normal((rows, 200), (1, 200), (rows, 200))
+        dy[:first] = 0
+        return scale * x, w, dy
+
+    return agrees(_derived, what, make, advice)
+
+
 _LARGE = [(4096, 1024), (1, 1024), (4096, 1024)]
-_WHOLE_ARRAY = "Both the column and the length of a row must be those of the whole array."
 
 EXERCISES = {
     "17.1": Exercise(
@@ -111,7 +131,7 @@ EXERCISES = {
         why="The slope comes from `y` alone, so `x` need not be kept, and no `tanh` is computed again. The "
         "same goes for the sigmoid, `exp` and ReLU.",
         complete=partial(_attach, jnp.tanh),
-        checks=[_gradients_of(jnp.tanh, "y is the tanh already. Multiply the slope by dy.")],
+        checks=[_tanh_slope, _gradients_of(jnp.tanh, "Multiply the slope by dy.")],
     ),
     "17.2": Exercise(
         solution=[softmax_backward_kernel],
@@ -131,8 +151,19 @@ EXERCISES = {
         "pass a different mask from the forward pass.",
         complete=_launch_dropout,
         checks=[
-            agrees(_halved, "a matrix of 64 × 256", lambda: normal((64, 256)), _WHOLE_ARRAY),
-            _gradients_of(_halved, _WHOLE_ARRAY),
+            agrees(
+                _halved,
+                "a single row, two tiles wide",
+                lambda: normal((1, 256)),
+                "The column must count from the edge of the array, and not from that of the tile.",
+            ),
+            agrees(
+                _halved,
+                "a matrix of 64 × 256",
+                lambda: normal((64, 256)),
+                "Both the row and the length of a row must be those of the whole array.",
+            ),
+            _gradients_of(_halved, "The backward pass has other tiles. Take their size from x_ref.shape."),
         ],
     ),
     "17.4": Exercise(
@@ -141,17 +172,23 @@ EXERCISES = {
         "rows and need no mask. The sum for `dw` runs down the ragged axis, and does.",
         checks=[
             is_own_kernel(_LARGE),
-            agrees(
-                _derived,
-                "601 rows of 200",
-                lambda: normal((601, 200), (1, 200), (601, 200)),
-                "Output 0 is dx and output 1 is dw. Zero dw first, and mask the rows that it sums.",
+            _norm_trial(
+                "512 rows of 200, and dy zero except for its last 8 rows",
+                "Output 0 is dx and output 1 is dw. Compare each with its formula. NaN in dw suggests that "
+                "it was never zeroed.",
+                first=504,
             ),
-            agrees(
-                _derived,
-                "numbers near 0.001",
-                lambda: [x / 1000 for x in normal((601, 200), (1, 200), (601, 200))],
-                "Add 1e-6 to the mean of the squares, before the square root.",
+            _norm_trial(
+                "512 rows of 200", "Every tile adds to dw. Zero it only in the first step, and use +=."
+            ),
+            _norm_trial(
+                "601 rows of 200",
+                "The last tile is ragged. Round the grid up, and for dw, mask the rows that it sums with "
+                "jnp.where.",
+                rows=601,
+            ),
+            _norm_trial(
+                "x near 0.001", "Add 1e-6 to the mean of the squares, before the square root.", scale=0.001
             ),
             holds_at_most(2_000_000, _LARGE),
             moves_at_most(51_000_000, _LARGE, "Compute both gradients in one launch."),
