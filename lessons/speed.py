@@ -1,7 +1,6 @@
 """Speed challenges: time an answer beside the zoo's kernel, and draw every attempt."""
 
 import dataclasses
-import statistics
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +14,7 @@ from zoo.tools.tables import duration
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_ROUNDS = 5
+_ROUNDS = 9
 _ATTEMPTS_SHOWN = 6
 
 
@@ -44,14 +43,14 @@ class Challenge:
         arrays = [jnp.asarray(x) for x in self.arguments()]
         # A new lambda is traced afresh, so an edit to a helper of the answer is timed too.
         contenders = [self.peer, self.start] + ([jax.jit(lambda *xs: answer(*xs))] if answer else [])
-        peer, *others = race([lambda fn=fn: fn(*arrays) for fn in map(jax.jit, contenders)], rounds=_ROUNDS)
+        times = race([lambda fn=fn: fn(*arrays) for fn in map(jax.jit, contenders)], rounds=_ROUNDS)
+        seconds, *others = map(min, times)  # other programs can only add to a time
         # Attempts are minutes apart, and a machine's speed drifts, so each is kept as a ratio.
-        start, *latest = (statistics.median(a / b for a, b in zip(x, peer, strict=True)) for x in others)
+        start, *latest = (other / seconds for other in others)
         self.attempts.extend(latest)
 
         results = jax.tree.leaves(jax.eval_shape(self.peer, *arrays))
         traffic = sum(x.size * x.dtype.itemsize for x in [*arrays, *results])
-        seconds = statistics.median(peer)
         least = measure_roofline().seconds(self.flops, traffic) / seconds
         return _chart(start, self.attempts, seconds, least)
 
@@ -72,7 +71,7 @@ def _chart(start: float, attempts: Sequence[float], seconds: float, least: float
     roof = f"the roofline: this machine's memory and arithmetic need about {duration(least * seconds)}"
     axes.axvline(least, color=GREEN, linestyle="--", label=roof)
     axes.set(
-        xlabel="time, as a multiple of the zoo's (shorter is faster)", xlim=(0, 1.3 * max(*ratios, least))
+        xlabel="best time, as a multiple of the zoo's (shorter is faster)", xlim=(0, 1.3 * max(*ratios, least))
     )
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
