@@ -40,7 +40,7 @@ def _conv(x, weight):
 
 def _launches(operator, count, shapes):
     def check(answer):
-        names = [launch.name for launch in zoo.explain(answer, *stand_ins(shapes)).launches]
+        names = [launch.name for launch in zoo.explain(answer, *stand_ins(shapes), platform="cpu").launches]
         if (found := sum(name.startswith(operator) for name in names)) != count:
             raise Wrong(f"Your answer should call zoo.{operator}. Calls expected: {count}. Found: {found}.")
         return f"uses zoo.{operator}"
