@@ -49,16 +49,17 @@ def _cache_reference(q, keys, values, lengths):
     return _plain(q, keys, values, lengths[:, None, None] + jnp.arange(-q.shape[2], 0))
 
 
-def _caches():
+def _caches(lengths=(7, 5, 13), unused=np.nan):
     q, *caches = normal((3, 4, 5, 8), (3, 2, 13, 8), (3, 2, 13, 8))
-    lengths = np.array([7, 5, 13], np.int32)
+    lengths = np.array(lengths, np.int32)
     is_valid = np.arange(13)[:, None] < lengths[:, None, None, None]
-    return [q, *(np.where(is_valid, cache, np.float32("nan")) for cache in caches), lengths]
+    return [q, *(np.where(is_valid, cache, np.float32(unused)) for cache in caches), lengths]
 
 
 def _calls_attention_once(make):
     def check(answer):
-        if [launch.name for launch in zoo.explain(answer, *make()).launches] != ["attention"]:
+        launches = zoo.explain(answer, *make(), platform="cpu").launches
+        if [launch.name for launch in launches] != ["attention"]:
             raise Wrong("Do the work in one call of the zoo's attention, so that no scores are stored.")
         return "is one launch of the attention kernel"
 
@@ -77,7 +78,7 @@ def _agrees_with_the_kernel(answer):
     for tokens, tile, left in [(96, 16, 0), (96, 16, 16), (160, 32, 33)]:
         with zoo.config(max_tile=tile):
             call = functools.partial(attention, window=(left, 0))
-            (launch,) = zoo.explain(call, *stand_ins([(1, 1, tokens, 16)] * 3)).launches
+            (launch,) = zoo.explain(call, *stand_ins([(1, 1, tokens, 16)] * 3), platform="cpu").launches
         rows = (launch.step_flops.reshape(tokens // tile, -1) >= 4 * tile * tile * 16).sum(axis=1)
         if (got := answer(tokens, tile, left)) != rows.sum():
             raise Wrong(
@@ -124,10 +125,22 @@ EXERCISES = {
         checks=[
             agrees(
                 _cache_reference,
+                "5 new tokens, and no older ones",
+                lambda: _caches((5, 5, 5), unused=1),
+                "A new token may not see later ones, so set `is_causal`. `q_offset` is the position of the "
+                "first new token, which here is 0.",
+            ),
+            agrees(
+                _cache_reference,
                 "5 new tokens, and lengths of 7, 5 and 13",
+                lambda: _caches(unused=1),
+                "The new tokens are the last valid rows, so each text needs a `q_offset` of its own.",
+            ),
+            agrees(
+                _cache_reference,
+                "NaN in the unused rows",
                 _caches,
-                "NaN means that `kv_lengths` is missing. Otherwise check `is_causal`, and that `q_offset` "
-                "is the position of the first new token.",
+                "A weight of 0 times NaN is NaN. Say which rows are valid, with `kv_lengths`.",
             ),
             _calls_attention_once(_caches),
         ],
