@@ -63,6 +63,10 @@ def sum_stack(x):
     )(x)
 
 
+def _summed(x):
+    return x.sum(axis=0)
+
+
 def bag_of_words(table, ids):
     def kernel(ids_ref, vector_ref, out_ref):
         @pl.when(pl.program_id(1) == 0)
@@ -82,12 +86,16 @@ def bag_of_words(table, ids):
     return zoo.pallas_call(kernel, out_shape, grid_spec=grid_spec)(ids, table)
 
 
+def _bags(table, ids):
+    return table[ids].sum(axis=1)
+
+
 def _ids(words, shape):
     return np.random.default_rng(0).integers(words, size=shape, dtype=np.int32)
 
 
 _TABLE, _IDS = (50_000, 1, 256), _ids(50_000, (8, 100))
-_ZERO_FIRST = "Is each total set to zero in its first step, and only then?"
+_KEEP_THE_TOTAL = "Set a total to zero only in its first step, and add to it with `+=` in every step."
 
 EXERCISES = {
     "11.1": Exercise(
@@ -116,7 +124,15 @@ EXERCISES = {
         checks=[
             is_own_kernel([(3, 200, 128)]),
             finishes_each_tile([(3, 200, 128)]),
-            agrees(lambda x: x.sum(0), "3 matrices of 200 × 128", lambda: normal((3, 200, 128)), _ZERO_FIRST),
+            agrees(
+                _summed,
+                "one matrix of 128 × 128",
+                lambda: normal((1, 128, 128)),
+                "Is each total set to zero in its first step? `pl.program_id` must ask about the summed "
+                "axis, and the index maps must take their arguments in the order of the grid.",
+            ),
+            agrees(_summed, "3 matrices of 128 × 128", lambda: normal((3, 128, 128)), _KEEP_THE_TOTAL),
+            agrees(_summed, "3 matrices of 200 × 128", lambda: normal((3, 200, 128)), "Round the grid up."),
             holds_at_most(100_000, [(16, 4096, 128)]),
         ],
     ),
@@ -129,10 +145,17 @@ EXERCISES = {
             given(is_own_kernel([_TABLE]), _IDS),
             given(finishes_each_tile([_TABLE]), _IDS),
             agrees(
-                lambda table, ids: table[ids].sum(axis=1),
+                _bags,
+                "3 documents of one token",
+                lambda: [*normal((20, 1, 128)), _ids(20, (3, 1))],
+                "Each result should be just the vector that `ids` names. NaN means that the total was never "
+                "set to zero. Other numbers mean that an index map chose the wrong vector.",
+            ),
+            agrees(
+                _bags,
                 "3 documents of 7 tokens",
                 lambda: [*normal((20, 1, 128)), _ids(20, (3, 7))],
-                _ZERO_FIRST,
+                _KEEP_THE_TOTAL,
             ),
             given(moves_at_most(850_000, [_TABLE], "Let the index map fetch one vector a step."), _IDS),
         ],

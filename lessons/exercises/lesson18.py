@@ -9,6 +9,7 @@ from jax.experimental.pallas import tpu as pltpu
 import zoo
 from lessons.checks import holds_at_most, is_own_kernel, matches, stand_ins
 from lessons.exercises.chips import lowers, survives_simulation
+from lessons.exercises.trials import agrees, normal
 from lessons.grading import Answer, Exercise, Wrong
 from zoo.backends.kernel import equations
 
@@ -100,6 +101,10 @@ def squared_lengths(x):
     )(x)
 
 
+def _sums_of_squares(x):
+    return (x**2).sum(axis=1, keepdims=True)
+
+
 EXERCISES = {
     "18.1": Exercise(
         solution=[transpose],
@@ -113,7 +118,8 @@ EXERCISES = {
     ),
     "18.2": Exercise(
         solution=[add_next],
-        why="The clamp that XLA applied in silence is now part of the kernel, so every chip applies it.",
+        why="The zoo's compilers slid the last slice back in silence. With the clamp written in the kernel, "
+        "a TPU does so too.",
         checks=[
             is_own_kernel([(24, 128)]),
             matches(_added_to_next, [(40, 128)], [(8, 256)]),
@@ -139,7 +145,20 @@ EXERCISES = {
         checks=[
             is_own_kernel([(20, 300)]),
             lowers([(20, 300)], "v5e"),
-            matches(lambda x: (x**2).sum(axis=1, keepdims=True), [(20, 300)], [(3, 1100)]),
+            agrees(
+                _sums_of_squares,
+                "16 rows of 25,600, a length that the usual tiles divide",
+                lambda: normal((16, 25_600)),
+                "The grid must count tiles of your new size. Zero each total once, and then add to it.",
+            ),
+            agrees(
+                _sums_of_squares,
+                "16 rows of 1,100",
+                lambda: normal((16, 1100)),
+                "A legal width leaves a ragged tile. A total that is too small has missed that tile. One "
+                "that is NaN has taken in its padding, which `jnp.where` must replace.",
+            ),
+            agrees(_sums_of_squares, "21 rows", lambda: normal((21, 300)), "Round the grid of rows up too."),
             holds_at_most(100_000, [(8, 1_000_000)]),
         ],
     ),

@@ -4,6 +4,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
@@ -92,6 +93,10 @@ def column_sums(x):
     )(x)
 
 
+def _sums(x):
+    return x.sum(axis=0, keepdims=True)
+
+
 def _has_many_programs(answer: Answer) -> str:
     (build,) = zoo.compile(answer, *stand_ins([(4128, 192)]), chips="h100", lower_only=True).builds
     programs = max((kernel.programs for kernel in build.kernels), default=0)
@@ -119,9 +124,9 @@ def softmax(target, x):
     return zoo.pallas_call(kernel, out_shape, grid=(rows.count,), in_specs=[spec], out_specs=spec)(x)
 
 
-def _softmax_on(platform: str) -> Check:
-    what, advice = f"a {platform.upper()}'s tiles", "Padding must not enter a row's maximum or its sum."
-    check = agrees(jax.nn.softmax, what, lambda: [30 * normal((301, 100))[0] - 70], advice)
+def _softmax_on(platform: str, advice: str) -> Check:
+    what = f"a {platform.upper()}'s tiles"
+    check = agrees(jax.nn.softmax, what, lambda: [5 * normal((301, 100))[0] - 20], advice)
     return _under(lambda: override(pinned=emulated(platform)), check)
 
 
@@ -129,7 +134,8 @@ EXERCISES = {
     "19.1": Exercise(
         solution=[cumsum_kernel],
         why="A triangle of ones does 128 times the additions that are needed, but on the matrix unit, which "
-        "would otherwise be idle. `zoo.cumsum` works in this way.",
+        "would otherwise be idle. `zoo.cumsum` works in this way. It also asks for full precision, since an "
+        "accelerator's matrix unit would round the numbers on their way in.",
         complete=lambda kernel: partial(_by_rows, kernel),
         checks=[
             matches(lambda x: x.cumsum(axis=1), [(16, 128)], [(48, 128)]),
@@ -143,11 +149,22 @@ EXERCISES = {
         checks=[
             is_own_kernel([(20, 300)]),
             _is_tunable(1),
+            agrees(
+                _means,
+                "the default tiles",
+                lambda: normal((20, 300)),
+                "The kernel was right for these. Change only what depends on the width of a tile.",
+            ),
             _under(
                 lambda: zoo.config(max_tile=8),
                 agrees(_means, "tiles of 8", lambda: normal((20, 30)), "Where does the code still say 512?"),
             ),
-            agrees(_means, "the default tiles", lambda: normal((20, 1031))),
+            agrees(
+                _means,
+                "rows of 1,031",
+                lambda: normal((20, 1031)),
+                "The mask and the grid must both follow `columns.tile`, whatever it is.",
+            ),
         ],
     ),
     "19.3": Exercise(
@@ -156,7 +173,18 @@ EXERCISES = {
         "bands. To fill a GPU then, sum each part of the rows apart, and add those sums in a second kernel.",
         checks=[
             is_own_kernel([(96, 192)]),
-            matches(lambda x: x.sum(axis=0, keepdims=True), [(96, 192)], [(32, 64)]),
+            agrees(
+                _sums,
+                "32 rows of 192",
+                lambda: normal((32, 192)),
+                "Each band of columns needs an output tile of its own, which its first step sets to zero.",
+            ),
+            agrees(
+                _sums,
+                "96 rows of 64",
+                lambda: normal((96, 64)),
+                "Zero a total only in its first step, and add every tile of rows to it.",
+            ),
             lowers([(4128, 192)], "h100"),
             _has_many_programs,
         ],
@@ -168,11 +196,15 @@ EXERCISES = {
         checks=[
             is_own_kernel([(301, 100)]),
             _is_tunable(0),
-            *map(_softmax_on, ["cpu", "tpu", "gpu"]),
+            _softmax_on("cpu", "Reduce along each row, with keepdims=True. The grid is `rows.count`."),
+            _softmax_on("tpu", "A TPU's tile has another height. Does the code assume the CPU's?"),
+            _softmax_on(
+                "gpu", "This tile is wider than a row. Replace its padding with -inf, by `jnp.where`."
+            ),
             agrees(
                 jax.nn.softmax,
-                "scores in the hundreds",
-                lambda: [normal((9, 100))[0] + 300],
+                "rows near 300 and rows near -300",
+                lambda: [normal((10, 100))[0] + np.float32([[300], [-300]] * 5)],
                 "Subtract each row's maximum before the exp.",
             ),
             lowers([(3001, 1000)], "v5e", "h100"),

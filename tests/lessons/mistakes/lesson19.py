@@ -8,7 +8,7 @@ MISTAKES = [
         "primitive cumsum",
     ),
     ("19.2", "* columns.tile", "* 512", "still say 512"),
-    ("19.3", "pl.program_id(1) == 0", "pl.program_id(1) >= 0", "wrong"),
+    ("19.3", "pl.program_id(1) == 0", "pl.program_id(1) >= 0", "only in its first step"),
     ("19.4", "-jnp.inf", "0", "With a GPU's tiles"),
     ("19.4", "x - x.max(axis=1, keepdims=True)", "x", "Subtract each row's maximum"),
 ]
