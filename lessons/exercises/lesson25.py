@@ -48,9 +48,12 @@ def _adam(w, mean, square, g):
     return w - 0.01 * mean / (jnp.sqrt(square) + 1e-8), mean, square
 
 
-def _adam_state():
-    w, mean, root, g = normal(*[(150, 300)] * 4)
-    return w, mean, root**2, g
+def _updates(rows, columns, advice):
+    def make():
+        w, mean, root, g = normal(*[(rows, columns)] * 4)
+        return w, mean, root**2, g
+
+    return agrees(_adam, f"matrices of {rows} × {columns}", make, advice)
 
 
 def _untouched_state():
@@ -82,11 +85,11 @@ def _token_losses(logits, targets):
     return jnp.where(targets == -100, 0, -picked)
 
 
-def _scores(what, advice, size=1, padded=0):
+def _scores(what, advice, tokens=150, size=1, shift=0, padded=0):
     def make():
-        targets = np.random.default_rng(0).integers(97, size=(150, 1), dtype=np.int32)
+        targets = np.random.default_rng(0).integers(97, size=(tokens, 1), dtype=np.int32)
         targets[:padded] = -100
-        return size * normal((150, 97))[0], targets
+        return size * normal((tokens, 97))[0] + shift, targets
 
     return agrees(_token_losses, what, make, advice)
 
@@ -110,7 +113,8 @@ EXERCISES = {
         "optimizer is memory-bound. Under `jax.jit`, XLA fuses this much by itself.",
         checks=[
             is_own_kernel(_MATRICES),
-            agrees(_adam, "matrices of 150 × 300", _adam_state, "The weight moves by the new averages."),
+            _updates(512, 512, "Return `w`, `mean` and `square`. The weight moves by the new averages."),
+            _updates(150, 300, "Round the grid up with `pl.cdiv`, along both axes."),
             agrees(
                 _adam, "gradients that are all zero", _untouched_state, "Add 1e-8 to the root: 0 / 0 is NaN."
             ),
@@ -124,8 +128,12 @@ EXERCISES = {
         "shift by the maximum cancels between the two terms, so it need not be added back.",
         checks=[
             given(is_own_kernel([(4096, 1000)]), _TARGETS),
-            _scores("150 tokens", "The loss is the log-sum-exp, less the target's logit."),
+            _scores("512 tokens", "The loss is the log-sum-exp, less the target's logit.", tokens=512),
+            _scores("150 tokens", "The last tile is ragged. Round the grid up with `pl.cdiv`."),
             _scores("large logits", "Subtract each row's maximum before the exponential.", size=1000),
+            _scores(
+                "logits far below zero", "Subtract the maximum even if it is negative.", size=30, shift=-300
+            ),
             _scores("some padding", "Where the target is -100, the loss is 0.", padded=20),
             given(holds_at_most(2_000_000, [(4096, 1000)]), _TARGETS),
         ],
