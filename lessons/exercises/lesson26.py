@@ -105,6 +105,18 @@ def _head_logsumexp(x, table):
     return jax.nn.logsumexp(x @ table.T, axis=1, keepdims=True)
 
 
+def _sums(what, advice, tokens=600, vocabulary=1100, size=1, first=0, last=0):
+    """The logits are random, plus `first` for the first 50 entries of the vocabulary and `last` after."""
+
+    def make():
+        x, table = normal((tokens, 16), (vocabulary, 16))
+        x *= size
+        x[:, 0], table[:, 0] = 1, np.where(np.arange(vocabulary) < 50, first, last)
+        return x, table
+
+    return agrees(_head_logsumexp, what, make, advice)
+
+
 _HEAD = [(4096, 576), (49152, 576)]
 
 EXERCISES = {
@@ -134,18 +146,31 @@ EXERCISES = {
         "The loss is this, less the target's logit, which is one short dot product for each token.",
         checks=[
             is_own_kernel(_HEAD),
-            agrees(
-                _head_logsumexp,
+            _sums(
+                "3,072 logits of zero for each token",
+                "Set the peak and the total at the first tile of the vocabulary, and only there. "
+                "Every tile adds to the total.",
+                tokens=1024,
+                vocabulary=3072,
+                size=0,
+            ),
+            _sums(
+                "3,072 random logits for each token",
+                "When the peak rises, rescale the total. The result is the peak plus the log of the total.",
+                tokens=1024,
+                vocabulary=3072,
+            ),
+            _sums(
                 "600 tokens and a vocabulary of 1,100",
-                lambda: normal((600, 16), (1100, 16)),
-                "Mask the logits beyond the vocabulary, and rescale the total when the peak rises.",
+                "The last tiles are ragged. Round the grid up, and use `jnp.where` to set the logits beyond "
+                "the vocabulary to -inf.",
             ),
-            agrees(
-                _head_logsumexp,
-                "large logits",
-                lambda: [10 * x for x in normal((600, 16), (1100, 16))],
-                "Subtract the running peak before the exponential.",
+            _sums(
+                "logits near 300", "Subtract the running peak before the exponential.", first=300, last=300
             ),
+            _sums("logits near -300", "Start the peak at -inf, and not at 0.", first=-300, last=-300),
+            _sums("high logits and then low ones", "The peak must never fall.", first=300),
+            _sums("low logits and then high ones", "Every tile may raise the peak.", last=300),
             finishes_each_tile(_HEAD),
             holds_at_most(6_000_000, _HEAD),
             moves_at_most(1_200_000_000, _HEAD, "Take more tokens in a tile, to read the table less often."),
