@@ -7,8 +7,9 @@ from jax.experimental import pallas as pl
 
 import zoo
 from lessons.checks import holds_at_most, is_own_kernel, moves_at_most
-from lessons.exercises.trials import agrees, normal
-from lessons.grading import Exercise, Wrong
+from lessons.exercises.attention import computes_at_most
+from lessons.exercises.trials import agrees, finishes_each_tile, normal
+from lessons.grading import Challenge, Exercise, Wrong
 from zoo.backends.kernel import equations
 
 
@@ -61,13 +62,16 @@ def _quantize_rows(x):
     return rounded.values, rounded.scales
 
 
-def _clear_of_ties():
-    """Rows whose quotients are never near a half, where two right answers could round differently."""
-    rng = np.random.default_rng(0)
-    steps = rng.integers(-126, 127, size=(150, 70)) + rng.uniform(-0.4, 0.4, (150, 70))
-    steps[np.arange(150), rng.integers(70, size=150)] = rng.choice([-127, 127], 150)
-    steps[3] = 0
-    return [np.float32(steps * rng.uniform(0.001, 2, (150, 1)))]
+def _rounds(what, rows, advice, has_zeros=False):
+    def make():
+        """Rows whose quotients are never near a half, where two right answers could round differently."""
+        rng = np.random.default_rng(0)
+        steps = rng.integers(-126, 127, size=(rows, 70)) + rng.uniform(-0.4, 0.4, (rows, 70))
+        steps[np.arange(rows), rng.integers(70, size=rows)] = rng.choice([-127, 127], rows)
+        steps[3] *= not has_zeros
+        return [np.float32(steps * rng.uniform(0.001, 2, (rows, 1)))]
+
+    return agrees(_quantize_rows, what, make, advice)
 
 
 def integer_kernel(x_ref, w_ref, x_scales_ref, w_scales_ref, out_ref):
@@ -94,7 +98,89 @@ def _multiplies_codes(answer):
     return "multiplies int8 by int8"
 
 
+def _dequantize_first(x, pairs, scales, zeros):
+    groups, _, outputs = pairs.shape
+
+    def dequantize_kernel(pairs_ref, scales_ref, zeros_ref, w_ref):
+        both = pairs_ref[...].astype(jnp.int32)
+        codes = jnp.concatenate([both & 15, both >> 4]).astype(jnp.float32)
+        w_ref[...] = (codes - zeros_ref[...].astype(jnp.float32)) * scales_ref[...]
+
+    def matmul_kernel(x_ref, w_ref, out_ref):
+        out_ref[...] = x_ref[...] @ w_ref[...]
+
+    w = zoo.pallas_call(
+        dequantize_kernel,
+        jax.ShapeDtypeStruct((32 * groups, outputs), jnp.float32),
+        grid=(groups, pl.cdiv(outputs, 512)),
+        in_specs=[pl.BlockSpec((None, rows, 512), lambda g, j: (g, 0, j)) for rows in (16, 1, 1)],
+        out_specs=pl.BlockSpec((32, 512), lambda g, j: (g, j)),
+    )(pairs, scales, zeros)
+    return zoo.pallas_call(
+        matmul_kernel,
+        jax.ShapeDtypeStruct((len(x), outputs), jnp.float32),
+        grid=(pl.cdiv(outputs, 512),),
+        in_specs=[pl.BlockSpec(x.shape, lambda j: (0, 0)), pl.BlockSpec((len(w), 512), lambda j: (0, j))],
+        out_specs=pl.BlockSpec((len(x), 512), lambda j: (0, j)),
+    )(x, w)
+
+
+def decode_linear(x, pairs, scales, zeros):
+    groups, _, outputs = pairs.shape
+
+    def kernel(x_ref, pairs_ref, scales_ref, zeros_ref, out_ref):
+        @pl.when(pl.program_id(1) == 0)
+        def _():
+            out_ref[...] = jnp.zeros(out_ref.shape, jnp.float32)
+
+        x, both = x_ref[...], pairs_ref[...].astype(jnp.int32)
+        sums = x[:, :16] @ (both & 15).astype(jnp.float32) + x[:, 16:] @ (both >> 4).astype(jnp.float32)
+        sums -= x.sum(axis=1, keepdims=True) * zeros_ref[...].astype(jnp.float32)
+        out_ref[...] += sums * scales_ref[...]
+
+    one_group = [pl.BlockSpec((None, rows, 512), lambda j, g: (g, 0, j)) for rows in (16, 1, 1)]
+    return zoo.pallas_call(
+        kernel,
+        jax.ShapeDtypeStruct((len(x), outputs), jnp.float32),
+        grid=(pl.cdiv(outputs, 512), groups),
+        in_specs=[pl.BlockSpec((len(x), 32), lambda j, g: (0, g)), *one_group],
+        out_specs=pl.BlockSpec((len(x), 512), lambda j, g: (0, j)),
+    )(x, pairs, scales, zeros)
+
+
+def _weight(pairs, scales, zeros):
+    return zoo.Quantized(pairs, scales, zeros, 32 * len(pairs))
+
+
+def _decode_arguments(tokens, groups, outputs, highest_zero=15):
+    rng = np.random.default_rng(0)
+    return [
+        rng.standard_normal((tokens, 32 * groups), np.float32),
+        rng.integers(256, size=(groups, 16, outputs), dtype=np.uint8),
+        np.float32(rng.uniform(0.01, 0.1, (groups, 1, outputs))),
+        rng.integers(highest_zero + 1, size=(groups, 1, outputs), dtype=np.uint8),
+    ]
+
+
+def _decodes(what, advice, *, tokens=1, groups=1, outputs=4096, highest_zero=15):
+    return agrees(
+        lambda x, *parts: zoo.reference.quantized_linear(x, _weight(*parts)),
+        what,
+        lambda: _decode_arguments(tokens, groups, outputs, highest_zero),
+        advice,
+    )
+
+
+def _on_bytes(check):
+    """A check of shapes alone passes float32 arrays, and two of these arguments are uint8."""
+    return lambda answer: check(
+        lambda x, pairs, scales, zeros: answer(x, pairs.astype(jnp.uint8), scales, zeros.astype(jnp.uint8))
+    )
+
+
 _ROWS = [(4096, 1536)]
+_GROUPS, _OUTPUTS = 128, 14336
+_DECODE = [(1, 32 * _GROUPS), *[(_GROUPS, rows, _OUTPUTS) for rows in (16, 1, 1)]]
 
 EXERCISES = {
     "27.1": Exercise(
@@ -114,12 +200,11 @@ EXERCISES = {
         "off, in place of rounding, would double the error and pull every value towards zero.",
         checks=[
             is_own_kernel(_ROWS),
-            agrees(
-                _quantize_rows,
-                "150 rows, one of them zeros",
-                _clear_of_ties,
-                "A scale is the row's largest size over 127. Round to the nearest code.",
+            _rounds(
+                "512 rows", 512, "A scale is the row's largest size over 127. Round to the nearest code."
             ),
+            _rounds("150 rows", 150, "The last tile is ragged. Round the grid up with `pl.cdiv`."),
+            _rounds("a row of zeros", 150, "Its codes and its scale should all be 0.", has_zeros=True),
             holds_at_most(2_000_000, _ROWS),
             moves_at_most(32_000_000, _ROWS, "Find the scales and the codes in the same launch."),
         ],
@@ -138,5 +223,59 @@ EXERCISES = {
             ),
             _multiplies_codes,
         ],
+    ),
+    "27.4": Exercise(
+        solution=[decode_linear],
+        why="Three things were wasted. The float matrix made a trip to memory and back, which is over ten "
+        "times the bytes of the codes. Each weight was shifted and scaled, though its whole group shares "
+        "those two numbers: Σ x · scale · (code − zero) = scale · (Σ x · code − zero · Σ x). And joining the "
+        "two halves stored a tile of codes, only to read it again. With a product for each half, a code goes "
+        "from its byte to the sum without leaving the registers. No count of ours sees that last gain, so "
+        "read `zoo.source` and ask the clock as well. The zoo's kernel takes both halves from one load.",
+        checks=[
+            _on_bytes(is_own_kernel(_DECODE)),
+            _decodes(
+                "one group, and zero points of 0",
+                "The low four bits meet the group's first 16 inputs, and the high four its last 16. "
+                "Scale the sum.",
+                highest_zero=0,
+            ),
+            _decodes(
+                "one group",
+                "Every code has the zero point subtracted, so the sum loses `zero` times the sum of the "
+                "group's inputs. Convert before you subtract: uint8 has no negative numbers.",
+            ),
+            _decodes(
+                "five groups",
+                "Each group has its own inputs, scale and zero point. Start the total at the first group "
+                "only, and add every group to it.",
+                groups=5,
+            ),
+            _decodes("700 outputs", "Round the grid up with `pl.cdiv`.", groups=5, outputs=700),
+            _decodes("three tokens", "Each token has its own sums.", tokens=3, groups=5, outputs=700),
+            _on_bytes(finishes_each_tile(_DECODE)),
+        ],
+        challenge=Challenge(
+            start=_dequantize_first,
+            peer=lambda x, *parts: zoo.quantized_linear(x, _weight(*parts)),
+            arguments=lambda: _decode_arguments(1, _GROUPS, _OUTPUTS),
+            flops=2 * 32 * _GROUPS * _OUTPUTS,
+            budgets=[
+                _on_bytes(
+                    moves_at_most(
+                        50_000_000, _DECODE, "Multiply in the kernel that unpacks, and store no floats."
+                    )
+                ),
+                _on_bytes(
+                    computes_at_most(
+                        150_000_000,
+                        _DECODE,
+                        "The product alone takes 2 FLOPs for each weight. Apply a group's scale and zero "
+                        "point to its sum, and not to each of its weights.",
+                    )
+                ),
+                _on_bytes(holds_at_most(2_000_000, _DECODE)),
+            ],
+        ),
     ),
 }
