@@ -57,10 +57,10 @@ def _choose(logits, noise, temperatures):
     return scores.argmax(axis=1, keepdims=True).astype(jnp.int32)
 
 
-def _chooses(what, temperatures, advice, ties=False):
+def _chooses(what, temperatures, advice, ties=False, rows=21):
     def make():
-        logits, noise = normal((21, 300), (21, 300))
-        return np.sign(logits) if ties else logits, noise, np.resize(np.float32(temperatures), (21, 1))
+        logits, noise = normal((rows, 300), (rows, 300))
+        return np.sign(logits) if ties else logits, noise, np.resize(np.float32(temperatures), (rows, 1))
 
     return agrees(_choose, what, make, advice)
 
@@ -111,7 +111,8 @@ EXERCISES = {
         "generator for the whole batch would make your text depend on your row.",
         checks=[
             is_own_kernel(_BATCH),
-            _chooses("several temperatures", [0.2, 1, 3], "Each row has its own temperature."),
+            _chooses("several temperatures", [0.2, 1, 3], "Each row has its own temperature.", rows=32),
+            _chooses("21 rows", [0.2, 1, 3], "The last tile is ragged. Round the grid up with `pl.cdiv`."),
             _chooses("some temperatures of 0", [0, 0.7], "Do not divide by a temperature of 0."),
             _chooses("ties", [0], "On a tie, take the first place.", ties=True),
             holds_at_most(8_000_000, _BATCH),

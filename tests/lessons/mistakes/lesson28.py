@@ -7,4 +7,5 @@ MISTAKES = [
     ("28.2", "prompt[:-1]", "prompt", "The last token must be read"),
     ("28.3", "+ temperatures_ref[...] *", "/ temperatures_ref[...] +", "a temperature of 0"),
     ("28.3", "vocabulary).min(", "0).max(", "take the first place"),
+    ("28.3", "pl.cdiv(rows, 8)", "rows // 8", "Round the grid up"),
 ]
