@@ -1,7 +1,5 @@
 """Lesson 29: long sequences."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -100,9 +98,20 @@ def _sliding(q, k, v, window):
     return jax.nn.softmax(q @ k.T / 8, where=(distance >= 0) & (distance < window)) @ v
 
 
-def _attends_within(window, advice):
-    reference = functools.partial(_sliding, window=window)
-    return given(agrees(reference, f"a window of {window}", lambda: normal(*[(320, 64)] * 3), advice), window)
+def _attends_within(window, what, advice, shift=0, first_row=0):
+    """Every score is `shift` higher, and only the queries from `first_row` on are compared."""
+
+    def make():
+        q, k, v = normal(*[(320, 64)] * 3)
+        q, k = np.round(q), np.round(k)  # so that even large scores are exact
+        q[:, 0], k[:, 0] = 8, shift
+        return q, k, v
+
+    def later(attention):
+        return lambda q, k, v: attention(q, k, v, window)[first_row:]
+
+    check = agrees(later(_sliding), what, make, advice)
+    return lambda answer: check(later(answer))
 
 
 _LONG = [(16384, 64)] * 3
@@ -150,8 +159,26 @@ EXERCISES = {
         "over their tiles with an online softmax.",
         checks=[
             given(is_own_kernel(_LONG), 200),
-            _attends_within(1, "A window of 1 holds only the query's own key."),
-            _attends_within(150, "Mask the padding before the text, and the keys that are too old."),
+            _attends_within(
+                1, "a window of 1", "It holds only the query's own key. Every other score must become -inf."
+            ),
+            _attends_within(
+                150,
+                "a window of 150, counting rows from query 192",
+                "Fetch all the `window - 1` keys before the tile, hide those that are too old for each "
+                "query, and divide the scores by 8.",
+                first_row=192,
+            ),
+            _attends_within(512, "a window longer than the text", "Mask the padding before the text."),
+            _attends_within(
+                150, "scores near 120", "Subtract each row's maximum before the exponential.", 120
+            ),
+            _attends_within(
+                150,
+                "scores near -120",
+                "Take the maximum of the visible scores alone. It may be far below 0, and so may they.",
+                -120,
+            ),
             given(moves_at_most(60_000_000, _LONG, "Fetch only the keys that the tile can see."), 200),
         ],
     ),

@@ -8,4 +8,8 @@ MISTAKES = [
     ("29.3", "jnp.where(lse == -jnp.inf, 0, results_ref[...])", "results_ref[...]", "0 × NaN is NaN"),
     ("29.4", "(key >= 0) & ", "", "Mask the padding"),
     ("29.4", "key < window", "key <= window", "only the query's own key"),
+    ("29.4", "pl.cdiv(window - 1, 8) * 8", "(window - 1) // 8 * 8", "Fetch all the"),
+    ("29.4", " - scores.max(axis=1, keepdims=True)", "", "Subtract each row's maximum"),
+    ("29.4", "scores.max(axis=1, ", "scores.max(axis=1, initial=0, ", "far below 0"),
+    ("29.4", "scores, -jnp.inf)", "scores, -100)", "far below 0"),
 ]
