@@ -93,6 +93,8 @@ def _rearranges(
             try:
                 got = eval(text, {"x": x, **values})
             except (IndexError, NameError, SyntaxError) as error:
+                if "/" in text.replace("//", ""):
+                    raise Wrong(f"An index is a whole number, so divide with `//` in\n    {text}") from None
                 fault = f"fails with {type(error).__name__}: {error}"
             else:
                 if np.ndim(got) == 0 and got == expected[place]:
@@ -269,9 +271,14 @@ EXERCISES = {
             for old, new, advice, each in [
                 ((12,), (3, 4), "A step along an axis skips all the elements of the axes after it.", "{}"),
                 ((3, 4), (12,), "Split the position with `//` and `%`, by the length of a row.", "{}"),
-                ((3, 4), (2, 6), "Divide the whole position, in brackets, by the old length of a row.", "{}"),
+                (
+                    (3, 4),
+                    (2, 6),
+                    "Divide the whole position, not its last term, by the old row length.",
+                    "{}",
+                ),
                 ((2, 3, 4), (4, 1, 2, 3), "A middle axis needs both a `//` and a `%`.", "{}"),
-                ((3, 4), (2, 6), "Put brackets round each part of the index that you are given.", "{} + 1"),
+                ((3, 4), (2, 6), "Put parentheses round each part of the index you are given.", "{} + 1"),
             ]
         ],
     ),

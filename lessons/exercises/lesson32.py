@@ -76,7 +76,7 @@ def _is_the_best_block(answer: Answer) -> str:
                 f"{case}, which makes {float(loads(rows, vectors)):.3f} loads for each FMA. Another block "
                 f"makes {float(least):.3f}.\nA round loads one number for each row, and each vector once."
             )
-    return "finds the best block for 7 numbers of registers"
+    return "finds the best block for machines with 8 to 64 registers"
 
 
 def _simulated(answer: Answer, m: int, k: int, n: int, *settings: int) -> int:
@@ -104,11 +104,10 @@ def _multiplies(m: int, k: int, n: int, settings: tuple[int, ...], what: str, ad
 
 
 def _fits(code: Recording, totals: int, lanes: int) -> None:
-    if code.most_totals > totals or code.widest > lanes:
-        raise Wrong(
-            f"You keep {code.most_totals} totals at a time, and your widest vector has {code.widest} lanes. "
-            f"The limits are {totals} and {lanes}: any more would be spilled."
-        )
+    if code.widest > lanes:
+        raise Wrong(f"Your widest vector has {code.widest} lanes, and the limit here is {lanes}.")
+    if code.most_totals > totals:
+        raise Wrong(f"You keep {code.most_totals} totals at a time. More than {totals} would be spilled.")
 
 
 def _blocks_are_efficient(m: int, k: int, n: int, advice: str) -> Check:
@@ -206,6 +205,7 @@ EXERCISES = {
         why="Eight rows of `b` share each load and store of `c`, which makes 1.25 for each vector. The FMAs "
         "of one round wait for one another, but the next round has another total, and the core starts on it "
         "early. Do not expect the peak: at half a FLOP for each byte, the limit is how fast `b` arrives. "
+        "On a core whose version 3 already keeps up with memory, the fewer instructions gain nothing. "
         "`_row_by_row` in `zoo/backends/cpu/products.py` sweeps a few rows at a time in the same way.",
         checks=[
             _multiplies(1, 8, 4, (4,), "one vector of 4 lanes", ""),

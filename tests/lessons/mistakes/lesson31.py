@@ -6,7 +6,7 @@ MISTAKES = [
     ("31.1", "permutation.index(axis)", "axis", "[j, i] of x"),
     ("31.1", "lambda *index: tile(*(index[", "tile(*('ijk'[", "a function of an index"),
     ("31.1", "tile(*(", "tile(list(", "one string for each axis"),
-    ("31.2", "} // {", "} / {", "`//` and `%`"),
+    ("31.2", "} // {", "} / {", "divide with `//`"),
     ("31.2", "reversed(old_shape)", "old_shape", "`//` and `%`"),
     ("31.2", '"({position} * {size} + ({i}))"', '"({position} + ({i}))"', "skips all the elements"),
     ("31.3", "needed & overwritten", "needed", "its loads come before its stores"),
@@ -31,7 +31,7 @@ EVASIONS = [
         "        steps = [np.prod(old[n + 1 :], dtype=int) for n in range(len(old))]\n"
         "        return tile(*(f'({at}) // {step} % {size}' for step, size in zip(steps, old)))\n"
         "    return element",
-        "brackets round each part",
+        "parentheses round each part",
     ),
     (
         "31.3",

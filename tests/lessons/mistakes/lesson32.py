@@ -20,7 +20,7 @@ MISTAKES = [
     ("32.3", "yield whole, length - whole", "yield length - size, size", "old value plus the product"),
     ("32.3", "code.loop(0, whole, size)", "range(0, whole, size)", "is unrolled"),
     ("32.3", "pieces(m, rows)", "pieces(m, 1)", "once for the whole block"),
-    ("32.3", "pieces(n, width)", "pieces(n, n)", "would be spilled"),
+    ("32.3", "pieces(n, width)", "pieces(n, n)", "widest vector"),
     ("32.3", "pieces(m, rows)", "pieces(m, 2 * rows)", "would be spilled"),
     (
         "32.3",
