@@ -1,0 +1,30 @@
+"""Wrong answers to the exercises of lesson 33."""
+
+MISTAKES = [
+    ("33.1", "jnp.full_like(out_ref, jnp.inf)", "jnp.zeros_like(out_ref)", "starts from 0"),
+    ("33.1", "jnp.minimum(out_ref[...], sums", "jnp.minimum(jnp.inf, sums", "lasts through the loop"),
+    ("33.1", "row < m", "row >= 0", "rows beyond m"),
+    ("33.1", "y_ref[...], jnp.inf)", "y_ref[...], 0)", "rows beyond m"),
+    ("33.1", "128", "64", "one launch of 5 programs"),
+    ("33.2", "j < 2 * i + 2", "j <= i", "two tiles of 32 keys"),
+    ("33.2", "j < 2 * i + 2", "j <= i + 1", "the last `j`"),
+    ("33.2", "j < 2 * i + 2", "j >= 0", "Skip the tiles"),
+    ("33.2", "j < 2 * i + 2", "(j < 2 * i + 1) | (j == 2 * i + 1)", "still branches"),
+    ("33.2", "j < 2 * i + 2", "j // 2 <= i", "must not divide"),
+    ("33.3", "jnp.where(is_tied, first, below)", "lax.top_k(scores, 2)[0][:, 1:]", "does not lower"),
+    ("33.3", ", lower_first)", ", second)", "look at the merge"),
+    ("33.3", "jnp.where(is_tied, first, below)", "below", "share the highest score"),
+    ("33.3", "jnp.where(key < n, scores, -jnp.inf)", "jnp.where(key < n, scores, 0)", "beyond the last"),
+    ("33.3", "jnp.full_like(first_ref, -jnp.inf)", "jnp.zeros_like(first_ref)", "Zero beats every score"),
+    ("33.3", "jnp.where(is_tied, first, below)", "jnp.sort(scores, axis=1)[:, -2:-1]", "does not lower"),
+    (
+        "33.3",
+        "jnp.maximum(jnp.maximum(second_ref[...], second), lower_first)",
+        "jnp.concatenate([second_ref[...], second, lower_first], axis=1).max(axis=1, keepdims=True)",
+        "workspace",
+    ),
+    ("33.4", "pl.program_id(0) * 1024 + ", "", "from the start of the row"),
+    ("33.4", "places, columns).min(", "places, 0).max(", "take the first place"),
+    ("33.4", "scores_ref[...], -jnp.inf)", "scores_ref[...], 0)", "beyond the last"),
+    ("33.4", "1024", "4096", "37 programs"),
+]

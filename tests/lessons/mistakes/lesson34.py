@@ -1,0 +1,28 @@
+"""Wrong answers to the exercises of lesson 34."""
+
+MISTAKES = [
+    ("34.1", "(pl.program_id(1) == 0) & (pl.program_id(2) == 0)", "pl.program_id(2) == 0", "both of those"),
+    ("34.1", "(pl.program_id(1) == 0) & (pl.program_id(2) == 0)", "pl.program_id(1) == 0", "both of those"),
+    ("34.1", "pixel < pixels", "pixel >= 0", "pixels beyond the last"),
+    ("34.1", "dy * x * slope", "x * slope", "The formulas"),
+    ("34.1", "1024", "65536", "Use smaller tiles"),
+    ("34.2", ".detach()", "", "Detach"),
+    ("34.2", ".contiguous()", "", "`dy` is a view"),
+    ("34.2", "ctx.save_for_backward(x)", "ctx.save_for_backward(x.data)", "it changed too"),
+    ("34.2", "ctx.save_for_backward(x)", "ctx.save_for_backward(x.clone())", "a copy of the input"),
+    ("34.2", "to_jax(x), to_jax(dy)", "to_jax(dy), to_jax(x)", "in that order"),
+    ("34.3", "threshold", "limit", "stayed with PyTorch"),
+    ("34.3", "jnp.exp(z)) / beta", "jnp.exp(z))", "divides the logarithm"),
+    ("34.3", "jnp.where(z > threshold, 1, jax.nn.sigmoid(z))", "jax.nn.sigmoid(z)", "the backward kernel"),
+    ("34.3", "z > threshold", "x_ref[...] > threshold", "beta * x is above"),
+    ("34.3", "    return layer(x)", "    return launch(forward_kernel, x)", "Attach a backward kernel"),
+    ("34.3", "launch(backward_kernel, x, dy)", "dy * jax.nn.sigmoid(x)", "outside your kernel"),
+    ("34.4", " / width**0.5", "", "square root of the width"),
+    ("34.4", "(b, 0, h, 0)", "(b, 0, 0, 0)", "index maps"),
+    ("34.4", 'options.get("mask") is not None or ', "", "With a mask"),
+    ("34.4", 'options.get("mask") is not None', 'options.get("mask")', "is not None"),
+    ("34.4", 'options.get("mask") is not None', '"mask" in options', "Look at their values"),
+    ("34.4", ' or options.get("is_causal")', "", "is_causal"),
+    ("34.4", " or is_dropping", "", "With dropout"),
+    ("34.4", ' and not options.get("deterministic")', "", "dropout switched off"),
+]
