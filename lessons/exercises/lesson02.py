@@ -9,6 +9,7 @@ from jax.experimental import pallas as pl
 
 import zoo
 from lessons.checks import holds_at_most, is_own_kernel, matches, moves_at_most, stand_ins
+from lessons.exercises.predictions import predicts
 from lessons.grading import Exercise, Wrong
 from zoo.tools.tables import shape_text
 
@@ -31,19 +32,6 @@ _NUDGES = {
     "d": "Who sees all five operations at once, and may rewrite them?",
     "e": "One operator has several kernels. Who keeps them, and picks among them?",
 }
-
-
-def _names_the_layers(answer):
-    given = answer()
-    if not isinstance(given, dict) or set(given) != set(_NUDGES):
-        raise Wrong(f"Return a dictionary with the keys a to e. Yours returns {given!r}.")
-    given = {key: str(layer).strip().lower() for key, layer in given.items()}
-    for key, layer in given.items():
-        if layer not in _LAYERS:
-            raise Wrong(f"({key}) should be one of: {', '.join(_LAYERS)}. You gave {layer!r}.")
-    if wrong := [key for key, layer in which_layer().items() if given[key] != layer]:
-        raise Wrong("\n".join(f"({key}) is not the {given[key]}. {_NUDGES[key]}" for key in wrong))
-    return "all five are in their layer"
 
 
 def _matmul(x, w, tile, *, columns_first=False):
@@ -183,7 +171,7 @@ EXERCISES = {
         why="Ask what each layer knows. The front end knows shapes, the library knows one operator well, "
         "the compiler knows the whole graph, the runtime knows what memory is free, and the hardware sets "
         "the limits.",
-        checks=[_names_the_layers],
+        checks=[predicts(which_layer, _NUDGES, _LAYERS)],
     ),
     "2.2": Exercise(
         solution=[bytes_columns_first],

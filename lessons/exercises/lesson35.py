@@ -79,8 +79,7 @@ def many_heads(q, k, v):
 
 
 def decay_step(state, q, k, v, faded):
-    query, key = (lax.broadcasted_iota(jnp.int32, (len(q), len(q)), axis) for axis in (0, 1))
-    scores = jnp.where(query >= key, (q @ k.T) * jnp.exp(faded - faded.T), 0)
+    scores = jnp.tril((q @ k.T) * jnp.exp(faded - faded.T))
     out = jnp.exp(faded) * (q @ state) + scores @ v
     at_end = faded[-1:]
     return out, jnp.exp(at_end) * state + (k * jnp.exp(at_end - faded)).T @ v
@@ -104,15 +103,12 @@ def _decayed(state, *tokens):
     return lax.scan(step, state, tokens)[::-1]
 
 
-def _decays(state, tokens, rate):
+def _decays(rate, *, state=1, queries=1, values=1):
     """The log decays are multiples of a power of two, so that their running sums are exact."""
     log_decay = -rate * np.random.default_rng(0).integers(0, 4, (32, 1)).astype(np.float32)
     log_decay[0] = -rate
-    return lambda: [
-        state * normal((16, 24))[0],
-        *(x * s for x, s in zip(_tokens(32), tokens, strict=True)),
-        log_decay,
-    ]
+    q, k, v = _tokens(32)
+    return lambda: [state * normal((16, 24))[0], queries * q, k, values * v, log_decay]
 
 
 def wide_attention(q, k, v):
@@ -144,7 +140,6 @@ def wide_attention(q, k, v):
 
 _LONG = [(4096, 64)] * 3 + [(64, 64)]
 _WIDE = [(4096, 128), (4096, 128), (4096, 1024)]
-_ALL = (1, 1, 1)
 
 EXERCISES = {
     "35.1": Exercise(
@@ -184,14 +179,14 @@ EXERCISES = {
                 _linear,
                 "one head of three chunks",
                 lambda: _tokens(1, 96),
-                "This was right at the start. Clear the state at a head's first chunk and at no other. The "
-                "grid, the index maps and `pl.program_id` must agree on which axis counts chunks.",
+                "Clear the state at a head's first chunk and at no other. The grid, the index maps and "
+                "`pl.program_id` must agree on which axis counts chunks.",
             ),
             agrees(
                 _linear,
                 "three heads of one chunk",
                 lambda: _tokens(3, 32),
-                "A head starts from what the head before it left in the scratch.",
+                "Each head needs an empty state, but finds what the head before it left in the scratch.",
             ),
             agrees(
                 _linear,
@@ -212,35 +207,35 @@ EXERCISES = {
             agrees(
                 _decayed,
                 "no decay",
-                _decays(1, _ALL, rate=0),
+                _decays(0),
                 "This is the lesson's chunk. Return the outputs, then the new state. A query sees its own "
                 "key, and no later one.",
             ),
             agrees(
                 _decayed,
                 "values of zero, so that only the old state counts",
-                _decays(1, (1, 1, 0), rate=1 / 32),
+                _decays(1 / 32, values=0),
                 "The old state has faded by `exp(faded[t])` when token t reads it, and by the last of those "
                 "at the end of the chunk.",
             ),
             agrees(
                 _decayed,
                 "queries of zero, so that only the new state counts",
-                _decays(0, (0, 1, 1), rate=1 / 32),
+                _decays(1 / 32, state=0, queries=0),
                 "A token's write fades by the decays of the tokens after it, and not by its own.",
             ),
             agrees(
                 _decayed,
                 "gentle decay",
-                _decays(1, _ALL, rate=1 / 32),
+                _decays(1 / 32),
                 "The score of query t for key s fades by the decays after s, up to and including t's.",
             ),
             agrees(
                 _decayed,
                 "fast decay",
-                _decays(1, _ALL, rate=16),
-                "An exponential has overflowed. Subtract before you take it, and mask with `jnp.where`, "
-                "because infinity times 0 is NaN.",
+                _decays(16),
+                "An exponential has overflowed. Subtract before you take it. Above the diagonal it overflows "
+                "even so, and infinity times 0 is NaN. So multiply first, and then mask with `jnp.tril`.",
             ),
         ],
     ),

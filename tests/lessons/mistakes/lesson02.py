@@ -1,7 +1,7 @@
 """Wrong answers to the exercises of lesson 2."""
 
 MISTAKES = [
-    ("2.1", '"a": "runtime"', '"a": "hardware"', "(a) is not the hardware"),
+    ("2.1", '"a": "runtime"', '"a": "hardware"', "(a) is not 'hardware'"),
     ("2.1", '"runtime"', '""', "(a) should be one of"),
     ("2.2", "4 * ", "", "Each takes 4 bytes"),
     (

@@ -10,6 +10,13 @@ MISTAKES = [
     ("35.3", "jnp.exp(at_end - faded)", "jnp.exp(faded)", "the tokens after it"),
     ("35.3", "faded - faded.T", "faded.T - faded", "The score of query t"),
     ("35.3", "jnp.exp(faded - faded.T)", "jnp.exp(faded) * jnp.exp(-faded.T)", "has overflowed"),
+    (
+        "35.3",
+        "jnp.tril((q @ k.T) * jnp.exp(faded - faded.T))",
+        "jnp.tril(q @ k.T) * jnp.exp(faded - faded.T)",
+        "multiply first",
+    ),
+    ("35.3", "jnp.tril(", "(", "no later one"),
     ("35.4", "32, 256", "32, 128", "wider parts"),
     ("35.4", "32, 256", "32, 512", "smaller tiles"),
     ("35.4", "pl.when(i == 0)", "pl.when((i == 0) & (pl.program_id(0) == 0))", "its own first chunk"),
