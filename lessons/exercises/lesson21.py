@@ -10,6 +10,14 @@ from jax.experimental import pallas as pl
 
 import zoo
 from lessons.checks import holds_at_most, is_own_kernel
+from lessons.exercises.attention import (
+    covers_the_edge,
+    diagnosed,
+    has_nan,
+    in_whole_tiles,
+    keeps_its_peak,
+    looks_like,
+)
 from lessons.exercises.trials import agrees, finishes_each_tile, normal
 from lessons.grading import Exercise
 
@@ -59,11 +67,12 @@ def _masked_softmax(scores, visible):
     return jnp.where(visible, jax.nn.softmax(jnp.where(visible, scores, -jnp.inf)), 0)
 
 
-def _masked_rows(empty):
+def _masked_rows(level=np.zeros, hidden=None, empty=0):
+    """The hidden places hold `hidden` if it is given, and the first `empty` rows see nothing."""
     scores, coins = normal((16, 128), (16, 128))
+    scores += level(128)
     visible = (coins > 0) & (np.arange(16) >= empty)[:, None]
-    offsets = np.linspace(-200, 200, 16, dtype=np.float32)[:, None]
-    return np.where(visible, scores + offsets, np.nan), visible.astype(np.int32)
+    return np.where(visible | (hidden is None), scores, np.float32(hidden or 0)), visible.astype(np.int32)
 
 
 def query_gradient(q, k, v, do, lse, delta):
@@ -99,8 +108,8 @@ def _dq(q, k, v, do, lse, delta):
     return jnp.exp(q @ k.T * scale - lse) * (do @ v.T - delta) @ k * scale
 
 
-def _ragged_residuals():
-    q, k, v, do = normal((150, 16), (301, 16), (301, 16), (150, 16))
+def _residuals(queries, keys):
+    q, k, v, do = normal((queries, 16), (keys, 16), (keys, 16), (queries, 16))
     scores = q @ k.T / 4
     lse = np.logaddexp.reduce(scores, axis=1, keepdims=True)
     return q, k, v, do, lse, (do * (np.exp(scores - lse) @ v)).sum(axis=1, keepdims=True)
@@ -143,13 +152,23 @@ def _dv(q, k, do, lse):
     return (p.mT @ do).reshape(len(k), -1, *k.shape[1:]).sum(axis=1)
 
 
-def _grouped_residuals():
-    q, k, do = normal((6, 256, 16), (2, 256, 16), (6, 256, 16))
-    scores = np.where(np.tri(256), q @ k.repeat(3, axis=0).swapaxes(1, 2) / 4, -np.inf)
+def _grouped_residuals(heads, key_heads, n):
+    q, k, do = normal((heads, n, 16), (key_heads, n, 16), (heads, n, 16))
+    scores = np.where(np.tri(n), q @ k.repeat(heads // key_heads, axis=0).swapaxes(1, 2) / 4, -np.inf)
     return q, k, do, np.logaddexp.reduce(scores, axis=2, keepdims=True)
 
 
+def _dq_in_tiles(tiles, what, symptoms, advice):
+    """A trial whose queries and keys fill so many of the answer's own tiles."""
+
+    def trial(n):
+        return diagnosed(_dq, f"{what} ({n} queries and keys)", lambda: _residuals(n, n), symptoms, advice)
+
+    return in_whole_tiles(tiles, _ONE_HEAD, trial)
+
+
 _ONE_HEAD = [(4096, 64)] * 4 + [(4096, 1)] * 2
+_UNSET = "An output holds NaN until it is written. Set the sum to zero at its first step, and then add to it."
 _GROUPED = [(6, 2048, 64), (2, 2048, 64), (6, 2048, 64), (6, 2048, 1)]
 
 EXERCISES = {
@@ -168,10 +187,18 @@ EXERCISES = {
         checks=[
             agrees(
                 _masked_softmax,
-                "NaN in the hidden places",
-                lambda: _masked_rows(empty=0),
-                "Mask with `where` before you take the peak, and subtract the peak.",
+                "ordinary scores",
+                _masked_rows,
+                "A hidden place must have a weight of 0, and add nothing to the total. A score of 0 is not "
+                "hidden, since exp(0) is 1.",
             ),
+            agrees(
+                _masked_softmax,
+                "NaN in the hidden places",
+                lambda: _masked_rows(hidden=np.nan),
+                "Mask with `where` before you take the peak. Multiplying by 0 does not remove a NaN.",
+            ),
+            keeps_its_peak(_masked_softmax, _masked_rows),
             agrees(
                 _masked_softmax,
                 "three rows that see nothing",
@@ -186,11 +213,28 @@ EXERCISES = {
         "need nothing here. In the kernel for dK and dV it is the other way round.",
         checks=[
             is_own_kernel(_ONE_HEAD),
-            agrees(
+            _dq_in_tiles(
+                1,
+                "one tile",
+                [
+                    (has_nan, _UNSET),
+                    (
+                        looks_like(lambda *x: 4 * _dq(*x)),
+                        "The scale appears twice: in the scores, and in dQ.",
+                    ),
+                ],
+                "Go through the table of formulas again: first P, then dS, then dQ.",
+            ),
+            _dq_in_tiles(
+                2, "two tiles", [], "Every tile of keys adds to dQ. Set it to zero only at the first of them."
+            ),
+            covers_the_edge([(601, 16)] * 4 + [(601, 1)] * 2),
+            diagnosed(
                 _dq,
                 "150 queries and 301 keys",
-                _ragged_residuals,
-                "Mask both factors of the last matmul along the keys. The scale appears twice.",
+                lambda: _residuals(150, 301),
+                [(has_nan, "Mask both factors of the last matmul along the keys, with `where`.")],
+                "There are more keys than queries. The grid and the masks must reach the last key.",
             ),
             finishes_each_tile(_ONE_HEAD),
             holds_at_most(1_000_000, _ONE_HEAD),
@@ -202,11 +246,24 @@ EXERCISES = {
         "image of the forward one: a tile of keys needs only the queries from the diagonal onward.",
         checks=[
             is_own_kernel(_GROUPED),
+            diagnosed(
+                _dv,
+                "one head of 128 tokens",
+                lambda: _grouped_residuals(1, 1, 128),
+                [(has_nan, _UNSET)],
+                "P is exp(scores - lse). Scale the scores, and hide the keys that come after the query.",
+            ),
+            agrees(
+                _dv,
+                "one head of 256 tokens",
+                lambda: _grouped_residuals(1, 1, 256),
+                "Every tile of queries adds to dV. Positions count from the start of the text.",
+            ),
             agrees(
                 _dv,
                 "6 query heads and 2 key heads",
-                _grouped_residuals,
-                "Sum over every head of the group and every tile of queries, under the causal mask.",
+                lambda: _grouped_residuals(6, 2, 256),
+                "Sum over every head of the group, and set the sum to zero only once for them all.",
             ),
             finishes_each_tile(_GROUPED),
             holds_at_most(1_000_000, _GROUPED),
