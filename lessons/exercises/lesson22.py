@@ -11,7 +11,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 import zoo
 from lessons.checks import is_own_kernel, moves_at_most
-from lessons.exercises.attention import attend
+from lessons.exercises.attention import UNSET, attend, diagnosed, has_nan, keeps_its_peak, raised
 from lessons.exercises.chips import survives_simulation
 from lessons.exercises.trials import agrees, given, normal
 from lessons.grading import Answer, Exercise, Wrong
@@ -22,13 +22,13 @@ _GROWN = np.int32([[7, 2, 9, 4, -1], [5, 11, 6, -1, -1], [0, -1, -1, -1, -1], [1
 _REQUESTS = "requests of 50, 32, 5 and 17 tokens"
 
 
-def _pools(count):
-    """Pools of 13 pages of 16, with NaN in every slot that holds no token."""
+def _pools(count, stale=np.nan):
+    """Pools of 13 pages of 16, with `stale` in every slot that holds no token."""
     used = np.zeros((13, 16, 1), bool)
     for pages, length in zip(_TABLE, _LENGTHS, strict=True):
         token = np.arange(length)
         used[pages[token // 16], token % 16] = True
-    return [np.where(used, pool, np.nan) for pool in normal(*[(13, 16, 32)] * count)]
+    return [np.where(used, pool, stale) for pool in normal(*[(13, 16, 32)] * count)]
 
 
 def _caches(pool):
@@ -167,6 +167,30 @@ def _verified(q, keys, values, *_):
     return jnp.stack([attend(q, k, v, np.tri(len(q), len(k), len(k) - len(q), bool)) for q, k, v in requests])
 
 
+def _guesses(level=np.zeros, stale=np.nan):
+    """The arguments of `verify`, with four queries for each request."""
+    levels = np.zeros((13, 16), np.float32)
+    for pages, length in zip(_TABLE, _LENGTHS, strict=True):
+        token = np.arange(length)
+        levels[pages[token // 16], token % 16] = level(length)
+    keys, values = _pools(2, stale)
+    return (
+        *raised(*normal((4, 4, 32)), keys, np.where(np.isnan(keys[..., 0]), np.nan, levels)),
+        values,
+        _TABLE,
+        _LENGTHS,
+    )
+
+
+def _equal_guesses():
+    q, *rest = _guesses(stale=3.0)
+    return np.zeros_like(q), *rest
+
+
+def _means(pool):
+    return jnp.stack([cache.mean(axis=0, keepdims=True) for cache in _caches(pool)])
+
+
 _POOL = (1000, 16, 32)
 _APPENDING, _VERIFYING = [_POOL, (4, 1, 32)], [(4, 4, 32), _POOL, _POOL]
 
@@ -192,10 +216,16 @@ EXERCISES = {
         complete=lambda body: partial(_over_pages, body),
         checks=[
             agrees(
-                lambda pool: jnp.stack([cache.mean(axis=0, keepdims=True) for cache in _caches(pool)]),
-                _REQUESTS,
+                _means,
+                f"{_REQUESTS}, and finite leftovers",
+                lambda: _pools(1, stale=3.0),
+                "Each page adds its share. A slot is stale by its position in the whole request.",
+            ),
+            agrees(
+                _means,
+                "NaN in the stale slots",
                 lambda: _pools(1),
-                "Stale slots hold NaN. Remove them with `where`, by their position in the whole request.",
+                "0 times NaN is NaN. Remove the stale slots with `where`.",
             ),
             _selects,
         ],
@@ -223,12 +253,27 @@ EXERCISES = {
         "memory-bound. An early row may see nothing of the last page, but by then its peak is finite.",
         checks=[
             given(is_own_kernel(_VERIFYING), _TABLE, _LENGTHS),
+            diagnosed(
+                _verified,
+                f"equal scores, and {_REQUESTS}",
+                _equal_guesses,
+                [(has_nan, UNSET)],
+                "With equal scores, a row is the mean of the values that it sees. Row i sees positions up to "
+                "length - count + i, counted over all of the request's pages. The other scores must be -inf.",
+            ),
             agrees(
                 _verified,
-                f"4 queries each, and {_REQUESTS}",
-                lambda: [*normal((4, 4, 32)), *_pools(2), _TABLE, _LENGTHS],
-                "Row i sees positions up to length - count + i. Stale values need a mask too.",
+                "random scores",
+                lambda: _guesses(stale=3.0),
+                "The masks are right. Scale the scores, and shrink both the total and the mix.",
             ),
+            agrees(
+                _verified,
+                "NaN in the stale slots",
+                _guesses,
+                "Stale values need a mask too. It must be a `where`, since 0 times NaN is NaN.",
+            ),
+            keeps_its_peak(_verified, _guesses),
             given(moves_at_most(42_000, _VERIFYING, "Stay on a request's last page."), _TABLE, _LENGTHS),
         ],
     ),
