@@ -11,6 +11,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 import zoo
 from lessons.checks import holds_at_most, is_own_kernel, moves_at_most
+from lessons.exercises.attention import diagnosed, has_nan
 from lessons.exercises.chips import lowers, survives_simulation
 from lessons.exercises.trials import agrees, given, normal
 from lessons.grading import Exercise
@@ -127,7 +128,18 @@ EXERCISES = {
         "tie often, and a token of zeros ties everywhere.",
         complete=lambda kernel: partial(_whole, kernel),
         checks=[
-            agrees(_gates, "random scores", lambda: [normal((32, 8))[0] - 200], "Subtract the maximum."),
+            agrees(
+                _gates,
+                "random scores",
+                lambda: normal((32, 8)),
+                "Only a row's two highest scores enter the softmax, and every other gate is 0.",
+            ),
+            agrees(
+                _gates,
+                "scores far below zero",
+                lambda: [normal((32, 8))[0] - 200],
+                "Subtract the maximum before exp. Hide the winner with -inf, since 0 would win again.",
+            ),
             agrees(
                 _gates,
                 "tied scores",
@@ -145,9 +157,16 @@ EXERCISES = {
             given(is_own_kernel(_LARGE), _LARGE_OWNER),
             agrees(
                 lambda rows, weights, owner: _row_by_row(rows, weights, owner.repeat(32)),
-                "600 columns, and experts 0, 3 and 5 empty",
+                "512 columns, and experts 0, 3 and 5 empty",
+                lambda: [*normal((160, 16), (6, 16, 512)), _OWNER],
+                "The weights' index map looks up the owner of the tile of rows. The weights and the output "
+                "move along the columns together.",
+            ),
+            agrees(
+                lambda rows, weights, owner: _row_by_row(rows, weights, owner.repeat(32)),
+                "600 columns",
                 lambda: [*normal((160, 16), (6, 16, 600)), _OWNER],
-                "The weights' index map looks up the owner of the tile of rows. Round the grid up.",
+                "The last tile of columns is ragged. Round the grid up.",
             ),
             given(holds_at_most(1_000_000, _LARGE), _LARGE_OWNER),
             given(moves_at_most(60_000_000, _LARGE, "Let the tile of weights stay put."), _LARGE_OWNER),
@@ -173,11 +192,19 @@ EXERCISES = {
         "expert's weights. The alias gives it a value. So would one idle visit to each empty expert.",
         checks=[
             given(is_own_kernel(_GRADIENT), _OWNER),
-            agrees(
+            diagnosed(
                 _summed,
                 "experts 0, 3 and 5 empty",
                 lambda: [*normal(*_GRADIENT), _OWNER],
-                "An empty expert needs zeros, and every other total starts at its first tile.",
+                [
+                    (
+                        lambda got, *_: (got[[0, 3, 5]] != 0).any(),
+                        "An empty expert needs zeros, and no step visits it. What does its output start as?",
+                    ),
+                    (has_nan, "Each expert's total must start from zero, at the first tile that it owns."),
+                ],
+                "Experts 1 and 4 own two tiles each. Start a total only when the owner changes, and add "
+                "every tile's rows.T @ dy to it.",
             ),
             given(survives_simulation(_summed, _GRADIENT), _OWNER),
         ],
