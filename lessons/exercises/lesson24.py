@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 import zoo
 from lessons.checks import Shapes, stand_ins
-from lessons.exercises.attention import attend
+from lessons.exercises.attention import Level, attend, equal_scores, keeps_its_peak, raised
 from lessons.exercises.trials import agrees, normal
 from lessons.grading import Answer, Check, Exercise, Wrong
 
@@ -164,6 +164,16 @@ def ring_attention(q, k, v):
     return mix / total
 
 
+def _attending(check: Check) -> Check:
+    """The check, for an answer that takes q, k and v on a ring of 4."""
+    return lambda answer: check(_on_ring(answer, 4, (_ROWS,) * 4))
+
+
+def _long_text(level: Level) -> list[Any]:
+    q, k, v = normal(*[(48, 16)] * 3)
+    return [*raised(q, k, level(48)), v]
+
+
 EXERCISES = {
     "24.1": Exercise(
         solution=[ring_sum],
@@ -211,13 +221,26 @@ EXERCISES = {
         why="Online softmax takes its keys in any order, so no device needs to know whose block it holds. A "
         "block's FLOPs grow with the square of its tokens, and its bytes only in proportion, so a long "
         "enough text always hides the sends.",
-        checks=_ring_checks(
-            lambda n, q, k, v: attend(q, k, v),
-            [(48, 16)] * 3,
-            (_ROWS,) * 4,
-            "The keys and the values travel together, and there is one softmax over all the blocks.",
-            blocks=3,
-            block_size=2 * 12 * 16,
-        ),
+        checks=[
+            _attending(
+                agrees(
+                    attend,
+                    "4 devices and equal scores",
+                    lambda: equal_scores(*[(48, 16)] * 3),
+                    "With equal scores, the result is the mean of all the values. Every block must be added "
+                    "exactly once, and the mix divided by the total at the end.",
+                )
+            ),
+            *_ring_checks(
+                lambda n, q, k, v: attend(q, k, v),
+                [(48, 16)] * 3,
+                (_ROWS,) * 4,
+                "The keys and the values travel together, round a ring of any size. There is one softmax "
+                "over all the blocks, so scale the scores, and shrink both the total and the mix.",
+                blocks=3,
+                block_size=2 * 12 * 16,
+            ),
+            _attending(keeps_its_peak(attend, _long_text)),
+        ],
     ),
 }
