@@ -9,6 +9,7 @@ import json
 import math
 import random
 import runpy
+import signal
 import sys
 import types
 from typing import Any
@@ -177,6 +178,7 @@ def launch(file: str, name: str, programs: int, operands: list[tuple[str, str]])
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # an interrupt ends it without a traceback
     for line in sys.stdin:
         try:
             launch(**json.loads(line))
