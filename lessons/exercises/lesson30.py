@@ -295,9 +295,7 @@ EXERCISES = {
             given(is_own_kernel(_LINES), 134),
             _sums_taps(100, 1, "Zero the output at the first step, and pad both arrays with zeros."),
             _sums_taps(4096, 134, "Every step adds to the output. A tile's halo is 2 × distance long."),
-            _sums_taps(
-                5003, 1, "The last of several tiles is ragged. Round the grid up."
-            ),
+            _sums_taps(5003, 1, "The last of several tiles is ragged. Round the grid up."),
             given(holds_at_most(2_000_000, _LINES), 134),
             given(moves_at_most(30_000_000, _LINES, "Longer tiles have less halo."), 134),
         ],
