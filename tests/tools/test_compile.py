@@ -65,6 +65,17 @@ def test_lowering_errors_get_a_cause_and_a_fix(fn, chip, cause, fix):
     assert not report.ok and cause in build.cause and fix in build.fix, build.error
 
 
+def test_a_block_with_squeezed_and_element_axes_is_quoted_plainly():
+    def copy(x_ref, out_ref):
+        out_ref[...] = x_ref[...]
+
+    spec = pl.BlockSpec((None, pl.Element(10), pl.Element(128)), lambda i: (i, 0, 0))
+    x = jax.ShapeDtypeStruct((2, 64, 128), jnp.float32)
+    fn = zoo.pallas_call(copy, x, grid=(2,), in_specs=[spec], out_specs=spec)
+    (build,) = zoo.compile(fn, x, chips=["v5e"], lower_only=True).builds
+    assert "The block (None, 10, 128) of" in build.cause
+
+
 def test_a_missing_backward_kernel_is_named():
     (build,) = zoo.compile(tiled(), matrix(), chips=["v5e"], grad=True, lower_only=True).builds
     assert "custom_vjp" in build.fix

@@ -23,6 +23,9 @@ _IN_THE_WRAPPER = "Rearrange the array before the launch, or choose whole blocks
 # How JAX's lowerings, and the zoo's GPU back end, name a primitive that they lack.
 _MISSING = r"(?:Unimplemented primitive in Pallas \w+ lowering.*?:|because it uses(?= \w+\.)) (\w+)"
 
+# How JAX prints one entry of a block's shape. A squeezed axis was written as None.
+_BLOCK_LENGTH = r"\w+\(block_size=(\d+)(?:, padding=\([^)]*\))?\)|Squeezed\(\)"
+
 # Ways to do without a primitive.
 _INSTEAD = {
     "cumsum": "Multiply by a triangular matrix of ones, as zoo.cumsum does.",
@@ -114,6 +117,6 @@ def advise(error: str, platform: str) -> tuple[str | None, str | None]:
         return f"A {chip} kernel cannot use the primitive {name}.", _INSTEAD.get(name, general)
     for advice in _ADVICE:
         if match := re.search(advice.pattern, error, re.DOTALL):
-            quoted = [re.sub(r"\w+\(block_size=(\d+)[^)]*\)", r"\1", group) for group in match.groups()]
+            quoted = [re.sub(_BLOCK_LENGTH, lambda x: x[1] or "None", group) for group in match.groups()]
             return advice.cause.format(*quoted), advice.fix.format(*quoted)
     return None, None
