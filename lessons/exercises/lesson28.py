@@ -99,7 +99,10 @@ EXERCISES = {
                     ((1, 2, 7, 8, 9), ((1, 2, 3, 4), (5, 6, 7, 8)), 2),
                     "A page depends on all the tokens before it, and not only on its place.",
                 ),
-                (((1, 2, 3, 4), ((1, 2, 3, 4),), 2), "The last token must be read, for its logits."),
+                (
+                    ((1, 2, 3, 4), ((1, 2, 3, 4),), 2),
+                    "The last token must be read, for its logits, so its whole page is read again.",
+                ),
                 (((1, 2, 3), (), 2), "Nothing has been read yet."),
             )
         ],
