@@ -349,7 +349,7 @@ EXERCISES = {
             flops=2 * 1024**3,
             budgets=[
                 moves_at_most(72_000_000, _LAYER, "Which tile sizes are in the formula for the traffic?"),
-                computes_at_most(2_230_000_000, _LAYER, "How often is each element's GELU computed?"),
+                computes_at_most(2_224_500_000, _LAYER, "How often is each element's GELU computed?"),
                 holds_at_most(5_000_000, _LAYER),
             ],
         ),

@@ -301,11 +301,12 @@ EXERCISES = {
             arguments=lambda: normal(*_PHOTO),
             flops=8 * 2048 * 2048,
             budgets=[
-                computes_at_most(
-                    110_000_000, _PHOTO, "Neighbouring windows repeat most of each other's comparisons."
-                ),
+                # Bytes first: a large halo adds comparisons too, even to a separable window.
                 moves_at_most(
                     45_000_000, _PHOTO, "Use one launch, with tiles of which the halo is a small share."
+                ),
+                computes_at_most(
+                    110_000_000, _PHOTO, "Neighbouring windows repeat most of each other's comparisons."
                 ),
                 holds_at_most(1_000_000, _PHOTO),
             ],

@@ -191,7 +191,9 @@ EXERCISES = {
                 "x near 0.001", "Add 1e-6 to the mean of the squares, before the square root.", scale=0.001
             ),
             holds_at_most(2_000_000, _LARGE),
-            moves_at_most(51_000_000, _LARGE, "Compute both gradients in one launch."),
+            moves_at_most(
+                51_000_000, _LARGE, "Read x and dy once. With partial sums, taller tiles make fewer of them."
+            ),
         ],
     ),
 }
