@@ -58,11 +58,6 @@ def _layer(x, tall, wide):
     return x[:, :, 1:-1, 1:-1] + lax.conv(jax.nn.relu(x), weight, (1, 1), "VALID")
 
 
-def _layer_arguments(shape, strength):
-    x, tall, wide = normal(shape, (3, 2, shape[1]), (3, shape[1], 2))
-    return x, tall, strength * wide
-
-
 def taps_gradient(d_out, line, distance):
     (outputs, places), inputs = d_out.shape, len(line)
     tile, halo = 2048, pl.cdiv(2 * distance, 128) * 128
@@ -166,9 +161,8 @@ def input_gradient(x, tall, wide, dy):
     tile = 8
 
     def kernel(x_ref, tall_ref, wide_ref, dy_ref, dx_ref):
-        dy = dy_ref[
-            ...
-        ]  # with a border of two, dy[:, r + 2, c + 2] belongs to the window that starts at r, c
+        # With a border of two, dy[:, r + 2, c + 2] belongs to the window that starts at r, c.
+        dy = dy_ref[...]
         d_middle = sum(jnp.tensordot(wide_ref[t].T, dy[:, :, 2 - t : 2 - t + width], 1) for t in range(3))
         d_relu = sum(jnp.tensordot(tall_ref[t].T, d_middle[:, 2 - t : 2 - t + tile], 1) for t in range(3))
         dx_ref[...] = jnp.where(x_ref[...] > 0, d_relu, 0) + dy[:, 1:-1, 1:-1]
@@ -272,19 +266,13 @@ EXERCISES = {
         "the ReLU's mask, and add the gradient that comes along the shortcut.",
         complete=_launch_layer,
         checks=[
-            agrees(
-                _layer,
+            _forward(
                 "weights of zero, which leave only the addition",
-                lambda: _layer_arguments((2, 5, 9, 17), 0),
                 "Add the input from before the ReLU, one row down and one place to the right.",
+                strength=0,
             ),
-            agrees(
-                _layer,
-                "two images of 9 × 17",
-                lambda: _layer_arguments((2, 5, 9, 17), 1),
-                "The ReLU comes before the tall pass, whose taps are `width` apart.",
-            ),
-            agrees(_layer, "an image of 6 × 50", lambda: _layer_arguments((1, 3, 6, 50), 1)),
+            _forward("a small image", "The ReLU comes before the tall pass, whose taps are `width` apart."),
+            _forward("two wider images", "Take the sizes from `width` and from the refs.", (2, 5, 6, 50, 3)),
         ],
     ),
     "30.3": Exercise(
