@@ -49,9 +49,18 @@ _LEVELS: list[tuple[str, Level, str]] = [
 ]
 
 
+def in_one_step(kernel: Callable[..., None]) -> Answer:
+    """Launch a body on whole arrays, for a result of the shape and type of the first."""
+    return lambda x, *rest: zoo.pallas_call(kernel, jax.ShapeDtypeStruct(x.shape, x.dtype))(x, *rest)
+
+
+def _scores(q: Array, k: Array) -> Array:
+    return q @ k.T * q.shape[1] ** -0.5
+
+
 def attend(q: Array, k: Array, v: Array, visible: Array | bool = True) -> Array:
     """Attention for one head, over the keys that are `visible`."""
-    return jax.nn.softmax(jnp.where(visible, q @ k.T * q.shape[1] ** -0.5, -jnp.inf)) @ v
+    return jax.nn.softmax(jnp.where(visible, _scores(q, k), -jnp.inf)) @ v
 
 
 def causal_attention(q: Array, k: Array, v: Array) -> Array:
@@ -190,10 +199,6 @@ _PADDED_VALUES = (
     "Beyond the edge the values are NaN, and 0 times NaN is NaN, whether the 0 is a weight or a mask that "
     "you multiply by. So mask the values with `jnp.where`, keeping exactly the positions below n."
 )
-
-
-def _scores(q: Array, k: Array) -> Array:
-    return q @ k.T * q.shape[1] ** -0.5
 
 
 def _undivided(q: Array, k: Array, v: Array) -> Array:

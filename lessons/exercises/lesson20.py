@@ -19,6 +19,7 @@ from lessons.exercises.attention import (
     computes_at_most,
     diagnosed,
     has_nan,
+    in_one_step,
     keeps_its_peak,
 )
 from lessons.exercises.trials import agrees, finishes_each_tile, normal
@@ -87,10 +88,6 @@ def merge_kernel(first_ref, first_lse_ref, second_ref, second_lse_ref, out_ref):
     peak = jnp.maximum(first_lse_ref[...], second_lse_ref[...])
     first, second = jnp.exp(first_lse_ref[...] - peak), jnp.exp(second_lse_ref[...] - peak)
     out_ref[...] = (first * first_ref[...] + second * second_ref[...]) / (first + second)
-
-
-def _merge(kernel, first, *rest):
-    return zoo.pallas_call(kernel, jax.ShapeDtypeStruct(first.shape, first.dtype))(first, *rest)
 
 
 def _merged(first, first_lse, second, second_lse):
@@ -330,7 +327,7 @@ EXERCISES = {
         solution=[merge_kernel],
         why="Since parts can be merged in any order, the keys can be shared among cores or chips. That is "
         "how a long context is decoded on a GPU, and how `zoo.ring_attention` works.",
-        complete=lambda kernel: partial(_merge, kernel),
+        complete=in_one_step,
         checks=[
             agrees(_merged, "ordinary scores", _halves, "Weigh each half by the exp of its log-sum-exp."),
             # High enough to overflow, and low enough that a sound `logaddexp` is within the tolerance.

@@ -1,7 +1,5 @@
 """Lesson 21: the backward pass of attention, masks and grouped heads."""
 
-from functools import partial
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,12 +12,14 @@ from lessons.exercises.attention import (
     covers_the_edge,
     diagnosed,
     has_nan,
+    in_one_step,
     in_whole_tiles,
     keeps_its_peak,
     looks_like,
+    raised,
 )
 from lessons.exercises.trials import agrees, finishes_each_tile, normal
-from lessons.grading import Exercise
+from lessons.grading import Exercise, Wrong
 
 
 def peaks(q, k):
@@ -57,10 +57,6 @@ def masked_softmax_kernel(scores_ref, visible_ref, out_ref):
     weights = jnp.exp(scores - jnp.maximum(scores.max(axis=1, keepdims=True), -1e30))
     total = weights.sum(axis=1, keepdims=True)
     out_ref[...] = weights / jnp.where(total == 0, 1, total)
-
-
-def _whole_rows(kernel, scores, visible):
-    return zoo.pallas_call(kernel, jax.ShapeDtypeStruct(scores.shape, scores.dtype))(scores, visible)
 
 
 def _masked_softmax(scores, visible):
@@ -113,6 +109,17 @@ def _residuals(queries, keys):
     scores = q @ k.T / 4
     lse = np.logaddexp.reduce(scores, axis=1, keepdims=True)
     return q, k, v, do, lse, (do * (np.exp(scores - lse) @ v)).sum(axis=1, keepdims=True)
+
+
+def _masks_the_weights(answer):
+    """Zeroing the padded keys and values is enough, until exp(0 - lse) overflows."""
+    q, k, v, do, lse, delta = _residuals(150, 301)
+    if not np.isfinite(jax.jit(answer)(*raised(q, k, np.float32(-200)), v, do, lse - 200, delta)).all():
+        raise Wrong(
+            "With scores far below zero, your result has NaN or infinity. A padded key that is set to 0 has "
+            "a score of 0, and exp(0 - lse) overflows. Mask the columns of dS too, with `where`."
+        )
+    return "stays finite on scores far below zero"
 
 
 def value_gradient(q, k, do, lse):
@@ -183,7 +190,7 @@ EXERCISES = {
         why="A finite floor under the peak makes every weight of an empty row 0, and dividing by 1 keeps it "
         "so. Hiding scores with a large finite number would instead give that row equal weights, and let it "
         "read the very keys that were hidden.",
-        complete=lambda kernel: partial(_whole_rows, kernel),
+        complete=in_one_step,
         checks=[
             agrees(
                 _masked_softmax,
@@ -236,6 +243,7 @@ EXERCISES = {
                 [(has_nan, "Mask both factors of the last matmul along the keys, with `where`.")],
                 "There are more keys than queries. The grid and the masks must reach the last key.",
             ),
+            _masks_the_weights,
             finishes_each_tile(_ONE_HEAD),
             holds_at_most(1_000_000, _ONE_HEAD),
         ],

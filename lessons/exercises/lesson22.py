@@ -22,12 +22,18 @@ _GROWN = np.int32([[7, 2, 9, 4, -1], [5, 11, 6, -1, -1], [0, -1, -1, -1, -1], [1
 _REQUESTS = "requests of 50, 32, 5 and 17 tokens"
 
 
-def _pools(count, stale=np.nan):
-    """Pools of 13 pages of 16, with `stale` in every slot that holds no token."""
-    used = np.zeros((13, 16, 1), bool)
+def _in_slots(level):
+    """Each request's `level(length)`, laid out in 13 pages of 16, with NaN in the other slots."""
+    slots = np.full((13, 16), np.nan, np.float32)
     for pages, length in zip(_TABLE, _LENGTHS, strict=True):
         token = np.arange(length)
-        used[pages[token // 16], token % 16] = True
+        slots[pages[token // 16], token % 16] = level(length)
+    return slots
+
+
+def _pools(count, stale=np.nan):
+    """Pools with `stale` in every slot that holds no token."""
+    used = _in_slots(np.ones)[:, :, None] == 1
     return [np.where(used, pool, stale) for pool in normal(*[(13, 16, 32)] * count)]
 
 
@@ -169,17 +175,9 @@ def _verified(q, keys, values, *_):
 
 def _guesses(level=np.zeros, stale=np.nan):
     """The arguments of `verify`, with four queries for each request."""
-    levels = np.zeros((13, 16), np.float32)
-    for pages, length in zip(_TABLE, _LENGTHS, strict=True):
-        token = np.arange(length)
-        levels[pages[token // 16], token % 16] = level(length)
     keys, values = _pools(2, stale)
-    return (
-        *raised(*normal((4, 4, 32)), keys, np.where(np.isnan(keys[..., 0]), np.nan, levels)),
-        values,
-        _TABLE,
-        _LENGTHS,
-    )
+    levels = np.nan_to_num(_in_slots(level), nan=stale)
+    return *raised(*normal((4, 4, 32)), keys, levels), values, _TABLE, _LENGTHS
 
 
 def _equal_guesses():

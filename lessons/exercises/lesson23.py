@@ -11,7 +11,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 import zoo
 from lessons.checks import holds_at_most, is_own_kernel, moves_at_most
-from lessons.exercises.attention import diagnosed, has_nan
+from lessons.exercises.attention import diagnosed, has_nan, in_one_step
 from lessons.exercises.chips import lowers, survives_simulation
 from lessons.exercises.trials import agrees, given, normal
 from lessons.grading import Exercise
@@ -29,10 +29,6 @@ def gates_kernel(scores_ref, gates_ref):
     second = winner(jnp.where(first, -jnp.inf, scores))
     weights = jnp.where(first | second, jnp.exp(scores - scores.max(axis=1, keepdims=True)), 0)
     gates_ref[...] = weights / weights.sum(axis=1, keepdims=True)
-
-
-def _whole(kernel, scores):
-    return zoo.pallas_call(kernel, jax.ShapeDtypeStruct(scores.shape, scores.dtype))(scores)
 
 
 def _gates(scores):
@@ -59,6 +55,10 @@ def wide_matmul(rows, weights, owner):
 
 def _row_by_row(rows, weights, experts):
     return jnp.einsum("rk,rkn->rn", rows, weights[experts])
+
+
+def _by_owner(rows, weights, owner):
+    return _row_by_row(rows, weights, owner.repeat(32))
 
 
 def visit_kernel(tile_ref, expert_ref, starts_ref, rows_ref, weight_ref, out_ref):
@@ -126,7 +126,7 @@ EXERCISES = {
         solution=[gates_kernel],
         why="For a small k, taking the maximum k times beats a sort. Ties are not rare: scores in `bfloat16` "
         "tie often, and a token of zeros ties everywhere.",
-        complete=lambda kernel: partial(_whole, kernel),
+        complete=in_one_step,
         checks=[
             agrees(
                 _gates,
@@ -143,7 +143,7 @@ EXERCISES = {
             agrees(
                 _gates,
                 "tied scores",
-                lambda: [normal((32, 8))[0].round() + 0],
+                lambda: [normal((32, 8))[0].round() + 0],  # adding 0 turns -0 into 0
                 "Exactly two experts get a gate. Of equal scores, take the first.",
             ),
             lowers([(32, 8)], "v5e", "h100"),
@@ -156,14 +156,14 @@ EXERCISES = {
         checks=[
             given(is_own_kernel(_LARGE), _LARGE_OWNER),
             agrees(
-                lambda rows, weights, owner: _row_by_row(rows, weights, owner.repeat(32)),
+                _by_owner,
                 "512 columns, and experts 0, 3 and 5 empty",
                 lambda: [*normal((160, 16), (6, 16, 512)), _OWNER],
                 "The weights' index map looks up the owner of the tile of rows. The weights and the output "
                 "move along the columns together.",
             ),
             agrees(
-                lambda rows, weights, owner: _row_by_row(rows, weights, owner.repeat(32)),
+                _by_owner,
                 "600 columns",
                 lambda: [*normal((160, 16), (6, 16, 600)), _OWNER],
                 "The last tile of columns is ragged. Round the grid up.",

@@ -64,7 +64,10 @@ def _audit(program: Any, blocks: int, block_size: int, overlap: bool) -> None:
 
     sent = sum(x.aval.size for send in sends for x in program.eqns[send].invars) / block_size
     if sent > blocks:
-        raise Wrong(f"On 4 devices, each sends {sent:g} blocks, where {blocks} are enough.")
+        raise Wrong(
+            f"On 4 devices, each sends {sent:g} blocks, where {blocks} are enough. Look at your first send "
+            "and your last: could you do without one?"
+        )
     for count, send in enumerate(sends, start=1):
         if overlap and all(send in needs[kernel] or kernel in needs[send] for kernel in kernels):
             raise Wrong(

@@ -5,6 +5,13 @@ MISTAKES = [
     ("21.2", "-1e30", "0", "starts at 0"),
     ("21.2", "-jnp.inf", "-1e30", "must come out as zeros"),
     ("21.3", "masked(k_ref[...], 0)", "k_ref[...]", "Mask both factors"),
+    (
+        "21.3",
+        "masked(ds, 1)",
+        "(jnp.exp(q_ref[...] @ masked(k_ref[...], 0).T * d**-0.5 - lse_ref[...])"
+        " * (do_ref[...] @ masked(v_ref[...], 0).T - delta_ref[...]))",
+        "Mask the columns of dS too",
+    ),
     ("21.3", ", 0) * d**-0.5", ", 0)", "scale appears twice"),
     ("21.3", "dq_ref[...] +=", "dq_ref[...] =", "Every tile of keys adds"),
     ("21.3", "pl.cdiv(len(q), 128)", "len(q) // 128", "Round the grid up"),
