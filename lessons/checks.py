@@ -1,6 +1,5 @@
 """The checks from which most exercises are put together. Each takes the shapes of the answer's arguments."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -59,12 +58,17 @@ def _operations(jaxpr: Any) -> Iterator[Any]:
             yield from _operations(body)
 
 
+def traced(answer: Answer, shapes: Shapes) -> list[Any]:
+    """What the answer does on a CPU: its launches, and every operation outside them."""
+    with override(pinned=emulated("cpu")):
+        return list(_operations(jax.make_jaxpr(partial(_result, answer))(*stand_ins(shapes))))
+
+
 def is_own_kernel(shapes: Shapes) -> Check:
     """The answer launches a kernel that the learner wrote, and does no work outside it."""
 
     def check(answer: Answer) -> str:
-        with override(pinned=emulated("cpu")):
-            operations = list(_operations(jax.make_jaxpr(partial(_result, answer))(*stand_ins(shapes))))
+        operations = traced(answer, shapes)
         launches = [op for op in operations if op.primitive.name == "pallas_call"]
         if not launches:
             raise Wrong("Your answer launches no kernel. Do the work in a kernel, through `zoo.pallas_call`.")
@@ -137,18 +141,15 @@ def holds_at_most(limit: int, shapes: Shapes) -> Check:
     )
 
 
-def steps_at_most(limit: int, shapes: Shapes, advice: str) -> Check:
-    """The answer's grids have no more than `limit` steps in all."""
+def computes_at_most(limit: int, shapes: Shapes, advice: str) -> Check:
+    """The answer's launches do no more than `limit` FLOPs."""
 
     def check(answer: Answer) -> str:
-        launches = zoo.explain(answer, *stand_ins(shapes)).launches
-        steps = sum(math.prod(launch.grid) * launch.repeats for launch in launches)
-        if steps > limit:
-            raise Wrong(
-                f"With arguments of shape {_listed(shapes)}, your answer takes {steps:,} steps. "
-                f"The limit is {limit:,}.\n{advice}"
-            )
-        return f"takes {steps:,} steps, within the limit of {limit:,}"
+        flops = zoo.explain(answer, *stand_ins(shapes)).flops
+        found, allowed = metric(flops, "FLOPs"), metric(limit, "FLOPs")
+        if flops > limit:
+            raise Wrong(f"Your answer does {found}. The limit is {allowed}.\n{advice}")
+        return f"does {found}, within the limit of {allowed}"
 
     return check
 

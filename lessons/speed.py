@@ -71,7 +71,8 @@ def _chart(start: float, attempts: Sequence[float], seconds: float, least: float
     roof = f"the roofline: this machine's memory and arithmetic need about {duration(least * seconds)}"
     axes.axvline(least, color=GREEN, linestyle="--", label=roof)
     axes.set(
-        xlabel="best time, as a multiple of the zoo's (shorter is faster)", xlim=(0, 1.3 * max(*ratios, least))
+        xlabel="best time, as a multiple of the zoo's (shorter is faster)",
+        xlim=(0, 1.3 * max(*ratios, least)),
     )
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)

@@ -1,4 +1,4 @@
-"""Plain attention, trials for an online softmax, and a budget of arithmetic, for the exercises of stage 4."""
+"""Plain attention, and trials for an online softmax, for the exercises of stage 4."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,12 +11,8 @@ from jax import Array
 
 import zoo
 from lessons.checks import Shapes, stand_ins
-from lessons.exercises.trials import agrees, normal
+from lessons.exercises.trials import Symptom, agrees, diagnosed, has_nan, looks_like, normal
 from lessons.grading import Answer, Check, Wrong
-from zoo.tools.tables import metric
-
-# A test of a wrong result, which is given the result and then the arguments, and the advice if it is true.
-Symptom = tuple[Callable[..., Any], str]
 
 # For a number of keys, how much to add to the score of each.
 Level = Callable[[int], np.ndarray]
@@ -65,39 +61,6 @@ def attend(q: Array, k: Array, v: Array, visible: Array | bool = True) -> Array:
 
 def causal_attention(q: Array, k: Array, v: Array) -> Array:
     return attend(q, k, v, jnp.tri(len(q), dtype=bool))
-
-
-def looks_like(mistaken: Callable[..., Any]) -> Callable[..., bool]:
-    """A symptom's test: the result is what this mistaken function gives."""
-    return lambda got, *arrays: np.allclose(got, mistaken(*arrays), atol=1e-3, equal_nan=True)
-
-
-def has_nan(got: np.ndarray, *_: Any) -> bool:
-    return bool(np.isnan(got).any())
-
-
-def diagnosed(
-    reference: Callable[..., Any],
-    what: str,
-    make: Callable[[], Sequence[Any]],
-    symptoms: Sequence[Symptom],
-    otherwise: str,
-) -> Check:
-    """As `agrees`, with the advice of the first symptom that the wrong values show."""
-    compares = agrees(reference, what, make)
-
-    def check(answer: Answer) -> str:
-        try:
-            return compares(answer)
-        except Wrong as wrong:
-            if "In the output" not in str(wrong):  # a wrong shape, type or index map speaks for itself
-                raise
-            arrays = make()
-            got = np.asarray(jax.jit(answer)(*arrays))
-            advice = next((advice for shows, advice in symptoms if shows(got, *arrays)), otherwise)
-            raise Wrong(f"{wrong}\n{advice}", wrong.picture) from None
-
-    return check
 
 
 def raised(q: np.ndarray, k: np.ndarray, by: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -167,19 +130,6 @@ def in_whole_tiles(tiles: int, shapes: Shapes, trial: Callable[[int], Check]) ->
         launches = zoo.explain(answer, *stand_ins(shapes)).launches
         tile = math.lcm(*(max(block.shape[:-1], default=1) for x in launches for block in x.blocks))
         return trial(tiles * (tile if 8 <= tile <= 768 else 256))(answer)
-
-    return check
-
-
-def computes_at_most(limit: int, shapes: Shapes, advice: str) -> Check:
-    """The answer's launches do no more than `limit` FLOPs."""
-
-    def check(answer: Answer) -> str:
-        flops = zoo.explain(answer, *stand_ins(shapes)).flops
-        found, allowed = metric(flops, "FLOPs"), metric(limit, "FLOPs")
-        if flops > limit:
-            raise Wrong(f"Your answer does {found}. The limit is {allowed}.\n{advice}")
-        return f"does {found}, within the limit of {allowed}"
 
     return check
 

@@ -8,8 +8,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 import zoo
-from lessons.checks import holds_at_most, is_own_kernel, matches, moves_at_most, stand_ins
-from lessons.exercises.attention import computes_at_most
+from lessons.checks import computes_at_most, holds_at_most, is_own_kernel, matches, moves_at_most, stand_ins
 from lessons.exercises.trials import agrees, finishes_each_tile, given, normal
 from lessons.grading import Exercise, Wrong
 from zoo.backends.kernel import equations

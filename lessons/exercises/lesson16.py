@@ -6,8 +6,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 import zoo
-from lessons.checks import holds_at_most, is_own_kernel, moves_at_most, stand_ins
-from lessons.exercises.attention import computes_at_most
+from lessons.checks import computes_at_most, holds_at_most, is_own_kernel, moves_at_most, stand_ins
 from lessons.exercises.trials import agrees, given, normal
 from lessons.grading import Exercise, Wrong
 from lessons.speed import Challenge

@@ -10,19 +10,16 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 import zoo
-from lessons.checks import holds_at_most, is_own_kernel, moves_at_most, stand_ins
+from lessons.checks import computes_at_most, holds_at_most, is_own_kernel, moves_at_most, stand_ins
 from lessons.exercises.attention import (
     CAUSAL_TRIALS,
     ENTROPY_TRIALS,
     UNSET,
     WINDOW_TRIALS,
-    computes_at_most,
-    diagnosed,
-    has_nan,
     in_one_step,
     keeps_its_peak,
 )
-from lessons.exercises.trials import agrees, finishes_each_tile, normal
+from lessons.exercises.trials import agrees, diagnosed, finishes_each_tile, has_nan, normal
 from lessons.grading import Challenge, Exercise
 
 

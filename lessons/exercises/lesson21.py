@@ -8,17 +8,8 @@ from jax.experimental import pallas as pl
 
 import zoo
 from lessons.checks import holds_at_most, is_own_kernel
-from lessons.exercises.attention import (
-    covers_the_edge,
-    diagnosed,
-    has_nan,
-    in_one_step,
-    in_whole_tiles,
-    keeps_its_peak,
-    looks_like,
-    raised,
-)
-from lessons.exercises.trials import agrees, finishes_each_tile, normal
+from lessons.exercises.attention import covers_the_edge, in_one_step, in_whole_tiles, keeps_its_peak, raised
+from lessons.exercises.trials import agrees, diagnosed, finishes_each_tile, has_nan, looks_like, normal
 from lessons.grading import Exercise, Wrong
 
 

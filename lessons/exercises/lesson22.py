@@ -11,9 +11,9 @@ from jax.experimental.pallas import tpu as pltpu
 
 import zoo
 from lessons.checks import is_own_kernel, moves_at_most
-from lessons.exercises.attention import UNSET, attend, diagnosed, has_nan, keeps_its_peak, raised
+from lessons.exercises.attention import UNSET, attend, keeps_its_peak, raised
 from lessons.exercises.chips import survives_simulation
-from lessons.exercises.trials import agrees, given, normal
+from lessons.exercises.trials import agrees, diagnosed, given, has_nan, normal
 from lessons.grading import Answer, Exercise, Wrong
 
 _LENGTHS = np.int32([50, 32, 5, 17])

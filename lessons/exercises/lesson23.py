@@ -11,9 +11,9 @@ from jax.experimental.pallas import tpu as pltpu
 
 import zoo
 from lessons.checks import holds_at_most, is_own_kernel, moves_at_most
-from lessons.exercises.attention import diagnosed, has_nan, in_one_step
+from lessons.exercises.attention import in_one_step
 from lessons.exercises.chips import lowers, survives_simulation
-from lessons.exercises.trials import agrees, given, normal
+from lessons.exercises.trials import agrees, diagnosed, given, has_nan, normal
 from lessons.grading import Exercise
 
 

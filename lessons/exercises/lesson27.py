@@ -6,8 +6,7 @@ import numpy as np
 from jax.experimental import pallas as pl
 
 import zoo
-from lessons.checks import holds_at_most, is_own_kernel, moves_at_most
-from lessons.exercises.attention import computes_at_most
+from lessons.checks import computes_at_most, holds_at_most, is_own_kernel, moves_at_most
 from lessons.exercises.trials import agrees, finishes_each_tile, normal
 from lessons.grading import Challenge, Exercise, Wrong
 from zoo.backends.kernel import equations

@@ -9,11 +9,10 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 import zoo
-from lessons.checks import _operations, _result, holds_at_most, is_own_kernel, moves_at_most, stand_ins
+from lessons.checks import holds_at_most, is_own_kernel, moves_at_most, stand_ins, traced
 from lessons.exercises.predictions import computes
 from lessons.exercises.trials import agrees, given, normal
 from lessons.grading import Challenge, Exercise, Wrong
-from zoo.core.target import emulated
 
 
 def needed(share, goal):
@@ -204,8 +203,7 @@ def _trial(count, what, advice, sizes=(1, 3, 6, 12, 2), strength=1, change=np.as
 
 def _traced(answer, shapes):
     """The answer's launches, and its operations outside them."""
-    with emulated("cpu").pinned():
-        every = list(_operations(jax.make_jaxpr(functools.partial(_result, answer))(*stand_ins(shapes))))
+    every = traced(answer, shapes)
     launches = [op for op in every if op.primitive.name == "pallas_call"]
     return launches, [op for op in every if op not in launches]
 

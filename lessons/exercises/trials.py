@@ -1,4 +1,4 @@
-"""Checks for the kernels of stage 3, whose faults show only on particular data or on a TPU."""
+"""Checks for kernels whose faults show only on particular data or on a TPU."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,6 +11,9 @@ from lessons.checks import Shapes, stand_ins
 from lessons.grading import Answer, Check, Wrong
 from zoo.tools.plots import plot_errors
 from zoo.tools.tolerance import compare
+
+# A test of a wrong result, which is given the result and then the arguments, and the advice if it is true.
+Symptom = tuple[Callable[..., Any], str]
 
 
 def normal(*shapes: tuple[int, ...]) -> list[np.ndarray]:
@@ -46,6 +49,39 @@ def agrees(
             if ours.got.dtype != theirs.dtype:  # a narrower type would be held to a looser tolerance
                 raise Wrong(f"Your result is {ours.got.dtype}, but it should be {theirs.dtype}.")
         return f"{'values and gradients match' if grad else 'matches'} the reference with {what}"
+
+    return check
+
+
+def looks_like(mistaken: Callable[..., Any]) -> Callable[..., bool]:
+    """A symptom's test: the result is what this mistaken function gives."""
+    return lambda got, *arrays: np.allclose(got, mistaken(*arrays), atol=1e-3, equal_nan=True)
+
+
+def has_nan(got: np.ndarray, *_: Any) -> bool:
+    return bool(np.isnan(got).any())
+
+
+def diagnosed(
+    reference: Callable[..., Any],
+    what: str,
+    make: Callable[[], Sequence[Any]],
+    symptoms: Sequence[Symptom],
+    otherwise: str,
+) -> Check:
+    """As `agrees`, with the advice of the first symptom that the wrong values show."""
+    compares = agrees(reference, what, make)
+
+    def check(answer: Answer) -> str:
+        try:
+            return compares(answer)
+        except Wrong as wrong:
+            if "In the output" not in str(wrong):  # a wrong shape, type or index map speaks for itself
+                raise
+            arrays = make()
+            got = np.asarray(jax.jit(answer)(*arrays))
+            advice = next((advice for shows, advice in symptoms if shows(got, *arrays)), otherwise)
+            raise Wrong(f"{wrong}\n{advice}", wrong.picture) from None
 
     return check
 

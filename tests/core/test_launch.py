@@ -67,3 +67,14 @@ def test_a_tpu_gets_32_bit_indices_in_64_bit_mode():
         aval for m in found.params["grid_mapping"].block_mappings for aval in m.index_map_jaxpr.out_avals
     ]
     assert {aval.dtype.name for aval in indices} == {"int32"}
+
+
+@pytest.mark.parametrize("row", [8, (8, 8), ()])
+def test_a_table_of_tiles_has_one_for_each_axis(row):
+    @zoo.tiled
+    def launch(target, x):
+        target.tiles({"rows": len(x)}, cpu=(8,), tpu=row, gpu=(8,))
+        return x
+
+    with pytest.raises(ValueError, match=r"tpu must be a tuple with a tile for each axis \(rows\)"):
+        launch(jnp.ones(8))

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence, Sized
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -102,6 +102,12 @@ class Target:
                 a block keeps its number of elements.
             whole: With `stretch`, axes that are not cut at all if such a block fits on the chip.
         """
+        for platform, row in {"cpu": cpu, "tpu": tpu, "gpu": gpu}.items():
+            if not isinstance(row, Sized) or len(row) != len(sizes):
+                raise ValueError(
+                    f"{platform} must be a tuple with a tile for each axis ({', '.join(sizes)}), but got "
+                    f"{row!r}. For one axis, write it as in {platform}=(128,)."
+                )
         wants, last = dict(zip(sizes, self.pick(cpu=cpu, tpu=tpu, gpu=gpu), strict=True)), list(sizes)[-1]
         if not stretch:
             return [self._cut(n, sizes[n], wants[n], matrix, vectors=matrix or n == last) for n in sizes]
