@@ -122,10 +122,10 @@ def grade(number: str, answer: Answer) -> None:
         display(verdict.picture)
     challenge, is_right = exercise.challenge, verdict.status in ("passed", "right, but over budget")
     if challenge and verdict.status != "not right yet":
-        display(challenge.run(exercise.complete(answer) if is_right else None))
+        chart, ratio = challenge.run(exercise.complete(answer) if is_right else None)
+        display(chart)
     try:
         if challenge and is_right:
-            ratio = challenge.attempts[-1]
             best = progress.record_ratio(number, ratio)
             print(f"This attempt takes {ratio:.2f} times as long as the zoo's. Your best is {best:.2f}.")
         if verdict.status == "passed":

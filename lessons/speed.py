@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _ROUNDS = 9
-_ATTEMPTS_SHOWN = 6
+_ATTEMPTS_SHOWN = 5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Challenge:
         arguments: Makes the arrays that are timed.
         flops: The least arithmetic that the job needs.
         budgets: Checks of counts, which `start` fails.
-        attempts: The learner's time over the zoo's, for each right answer that this process has timed.
+        attempts: Each right answer that this process has graded, compiled.
     """
 
     start: Callable[..., Any]
@@ -36,43 +37,49 @@ class Challenge:
     arguments: Callable[[], Sequence[Any]]
     flops: int
     budgets: Sequence[Callable[..., str]]
-    attempts: list[float] = dataclasses.field(default_factory=list)
+    attempts: list[Callable[..., Any]] = dataclasses.field(default_factory=list)
 
-    def run(self, answer: Callable[..., Any] | None) -> "Figure":
-        """Time the zoo's kernel, the start and the answer, if there is one. Draw them with the roofline."""
+    def run(self, answer: Callable[..., Any] | None) -> tuple["Figure", float]:
+        """Race the start, the latest attempts and the zoo's kernel, and draw them with the roofline.
+
+        Earlier attempts are timed again, because a machine's speed drifts. The number that this gives is
+        the answer's time over the zoo's, or the start's if there is no answer.
+        """
         arrays = [jnp.asarray(x) for x in self.arguments()]
-        # A new lambda is traced afresh, so an edit to a helper of the answer is timed too.
-        contenders = [self.peer, self.start] + ([jax.jit(lambda *xs: answer(*xs))] if answer else [])
-        times = race([lambda fn=fn: fn(*arrays) for fn in map(jax.jit, contenders)], rounds=_ROUNDS)
-        seconds, *others = map(min, times)  # other programs can only add to a time
-        # Attempts are minutes apart, and a machine's speed drifts, so each is kept as a ratio.
-        start, *latest = (other / seconds for other in others)
-        self.attempts.extend(latest)
+        if answer:
+            # Traced afresh and compiled now, so that it stays as it is when the learner edits a helper.
+            self.attempts.append(jax.jit(lambda *xs: answer(*xs)).lower(*arrays).compile())
+        yours = [(f"your attempt {n}", fn) for n, fn in enumerate(self.attempts, 1)]
+        contenders = {
+            "the starting kernel": jax.jit(self.start),
+            **dict(yours[-_ATTEMPTS_SHOWN:]),
+            "the zoo's kernel": jax.jit(self.peer),
+        }
+        times = race([partial(fn, *arrays) for fn in contenders.values()], rounds=_ROUNDS)
+        best = list(map(min, times))  # other programs can only add to a time
 
         results = jax.tree.leaves(jax.eval_shape(self.peer, *arrays))
         traffic = sum(x.size * x.dtype.itemsize for x in [*arrays, *results])
-        least = measure_roofline().seconds(self.flops, traffic) / seconds
-        return _chart(start, self.attempts, seconds, least)
+        chart = _chart(list(contenders), best, measure_roofline().seconds(self.flops, traffic))
+        return chart, best[-2 if answer else 0] / best[-1]
 
 
-def _chart(start: float, attempts: Sequence[float], seconds: float, least: float) -> "Figure":
-    """A bar for each time. All are multiples of `seconds`, which the zoo's kernel takes."""
+def _chart(names: Sequence[str], seconds: Sequence[float], least: float) -> "Figure":
+    """A bar for each time, as a multiple of the last, and a line at the `least` time."""
     from zoo.tools.plots import BLUE, GREEN, ORANGE, Picture
 
-    yours = [(f"your attempt {n}", ratio, BLUE) for n, ratio in enumerate(attempts, 1)][-_ATTEMPTS_SHOWN:]
-    names, ratios, colours = zip(
-        ("the starting kernel", start, "darkgrey"), *yours, ("the zoo's kernel", 1, ORANGE), strict=True
-    )
+    ratios = [time / seconds[-1] for time in seconds]
+    colours = ["darkgrey", *[BLUE] * (len(names) - 2), ORANGE]
     figure = Picture(figsize=(7.4, 1.35 + 0.38 * len(names)), layout="constrained", facecolor="white")
     axes = figure.subplots()
     bars = axes.barh(names, ratios, height=0.62, color=colours)
-    labels = [f"{ratio:.2f}× ({duration(ratio * seconds)})" for ratio in ratios]
+    labels = [f"{ratio:.2f}× ({duration(time)})" for ratio, time in zip(ratios, seconds, strict=True)]
     axes.bar_label(bars, labels, padding=4, fontsize=9, bbox={"color": "white", "pad": 1})
-    roof = f"the roofline: this machine's memory and arithmetic need about {duration(least * seconds)}"
-    axes.axvline(least, color=GREEN, linestyle="--", label=roof)
+    roof = f"the roofline: this machine's memory and arithmetic need about {duration(least)}"
+    axes.axvline(least / seconds[-1], color=GREEN, linestyle="--", label=roof)
     axes.set(
         xlabel="best time, as a multiple of the zoo's (shorter is faster)",
-        xlim=(0, 1.3 * max(*ratios, least)),
+        xlim=(0, 1.3 * max(*seconds, least) / seconds[-1]),
     )
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)

@@ -23,10 +23,13 @@ def grade(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(speed, "measure_roofline", lambda: Roofline(CHALLENGE.flops, 1e30))
     CHALLENGE.attempts.clear()
 
-    def grade(answer, seconds=None):
+    attempts = []
+
+    def grade(answer, *seconds):
         shown = []
+        attempts.extend(seconds)
         monkeypatch.setattr(grading, "display", shown.append)
-        monkeypatch.setattr(speed, "race", lambda calls, rounds: [[2], [10], [seconds]][: len(calls)])
+        monkeypatch.setattr(speed, "race", lambda calls, rounds: [[x, 2 * x] for x in (10, *attempts, 2)])
         lessons.grade("1.5", answer)
         return capsys.readouterr().out, shown
 
@@ -63,7 +66,7 @@ def test_the_clock_never_decides_and_the_best_ratio_is_kept(grade):
 
 
 def test_a_wrong_answer_is_not_timed(grade):
-    printed, _ = grade(lambda *arrays: arrays[0], 0.001)
+    printed, _ = grade(lambda *arrays: arrays[0])
     assert "not right yet" in printed
     assert CHALLENGE.attempts == [] and lesson_one()["best_ratios"] == {}
 

@@ -220,10 +220,11 @@ def test_serves_lesson_one_on_loopback_with_a_token_whatever_the_user_configured
         name = json.loads(get(f"/api/terminals?token={token}", "POST")[2])["name"]
         address = f"ws://127.0.0.1:{port}/terminals/websocket/{name}?token={token}"
         with contextlib.closing(websocket.create_connection(address, timeout=60)) as terminal:
-            terminal.send(json.dumps(["stdin", "which zoo python; echo device=$ZOO_LESSON_DEVICE\n"]))
+            terminal.send(json.dumps(["stdin", "pwd; which zoo python; echo device=$ZOO_LESSON_DEVICE\n"]))
             shown = ""
             while "device=gpu" not in shown:
                 shown += str(json.loads(terminal.recv())[1])
+        assert str(folder) in shown
         assert all(f"{sysconfig.get_path('scripts')}/{program}" in shown for program in ("zoo", "python"))
     finally:
         server.terminate()

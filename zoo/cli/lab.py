@@ -1,5 +1,6 @@
 """Copy the lessons into a folder and open them in JupyterLab: the work behind `zoo lab`."""
 
+import contextlib
 import dataclasses
 import hashlib
 import importlib.resources
@@ -19,6 +20,9 @@ _MANIFEST_VERSION = 1
 
 # The environment variable that tells `lessons.use_device` where to run.
 DEVICE = "ZOO_LESSON_DEVICE"
+
+# JAX warns of a deadlock at every fork. A cell's `!` forks only to start another program, which is safe.
+_SHELL_WARNING = "ignore:os.fork() was called:RuntimeWarning:pty"
 
 # Checks and solutions stay in the package, so an upgrade mends them without touching a notebook.
 _COPIED = ("README.md", "[0-9]*/*.ipynb", "[0-9]*/pictures/*.svg")
@@ -171,7 +175,8 @@ def open_lab(folder: Path, *, browser: bool = True, port: int | None = None, gpu
         options += [f"--ServerApp.port={port}", "--ServerApp.port_retries=0"]
     if gpu:
         os.environ[DEVICE] = "gpu"
-    return _serve(options)
+    with contextlib.chdir(folder):  # where a terminal starts
+        return _serve(options)
 
 
 def _serve(options: list[str]) -> int:
@@ -180,7 +185,15 @@ def _serve(options: list[str]) -> int:
 
     with tempfile.TemporaryDirectory() as data:
         # A "python3" kernel that the user installed earlier may belong to a Python without the zoo.
-        command = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+        command = [
+            sys.executable,
+            "-W",
+            _SHELL_WARNING,
+            "-m",
+            "ipykernel_launcher",
+            "-f",
+            "{connection_file}",
+        ]
         kernel = {"argv": command, "display_name": "Python 3 (pallas-zoo)", "language": "python"}
         _write(Path(data, "kernels", "python3", "kernel.json"), json.dumps(kernel).encode())
         # Whoever reaches the server can run code. So it reads no configuration that could switch the token

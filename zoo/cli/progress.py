@@ -44,7 +44,7 @@ def record(number: str) -> None:
 def record_ratio(number: str, ratio: float) -> float:
     """Note a right answer's time over the zoo's, if it is the best so far. Give the best."""
     best = min([ratio, *_ratios(number)])
-    _touch(_folder("speed") / number / f"{best:.3f}")
+    _touch(_folder("speed") / number / f"{best:.2f}")
     return best
 
 
