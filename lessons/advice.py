@@ -67,6 +67,8 @@ def _misfit(answer: Callable[..., Any], solution: Callable[..., Any]) -> str:
         given, wanted = _required(answer), _required(solution)
     except ValueError:  # a built-in function need not have a signature
         return ""
+    if inspect.getfullargspec(answer).varargs:  # it takes any number
+        return ""
     takes_refs, should_take_refs = (any(x.endswith("_ref") for x in names) for names in (given, wanted))
     asked = f"The exercise asks for `{solution.__name__}({', '.join(wanted)})`"
     if takes_refs and not should_take_refs:
@@ -84,4 +86,4 @@ def _misfit(answer: Callable[..., Any], solution: Callable[..., Any]) -> str:
 
 def _required(fn: Callable[..., Any]) -> list[str]:
     parameters = inspect.signature(fn).parameters.values()
-    return [p.name for p in parameters if p.default is p.empty]
+    return [p.name for p in parameters if p.default is p.empty and p.kind != p.VAR_KEYWORD]

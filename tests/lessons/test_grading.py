@@ -45,6 +45,11 @@ def test_an_error_points_to_the_learners_line():
     assert details.endswith("return 1 / 0")
 
 
+@pytest.mark.parametrize("answer", [lambda *refs: 1 / 0, lambda x_ref, g_ref, out_ref, **options: 1 / 0])
+def test_a_signature_that_fits_is_not_blamed_for_an_error(answer):
+    assert judge("1.1", answer).details.startswith("ZeroDivisionError")
+
+
 def test_a_feature_that_is_not_implemented_is_not_mistaken_for_a_stub():
     def choose_tile():
         raise NotImplementedError("dilation")
