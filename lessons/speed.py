@@ -42,8 +42,8 @@ class Challenge:
     def run(self, answer: Callable[..., Any] | None) -> tuple["Figure", float]:
         """Race the start, the latest attempts and the zoo's kernel, and draw them with the roofline.
 
-        Earlier attempts are timed again, because a machine's speed drifts. The number that this gives is
-        the answer's time over the zoo's, or the start's if there is no answer.
+        Earlier attempts are timed again, because a machine's speed drifts. If there is an answer, the
+        number that this gives is its time over the zoo's.
         """
         arrays = [jnp.asarray(x) for x in self.arguments()]
         if answer:
@@ -61,7 +61,7 @@ class Challenge:
         results = jax.tree.leaves(jax.eval_shape(self.peer, *arrays))
         traffic = sum(x.size * x.dtype.itemsize for x in [*arrays, *results])
         chart = _chart(list(contenders), best, measure_roofline().seconds(self.flops, traffic))
-        return chart, best[-2 if answer else 0] / best[-1]
+        return chart, best[-2] / best[-1]
 
 
 def _chart(names: Sequence[str], seconds: Sequence[float], least: float) -> "Figure":

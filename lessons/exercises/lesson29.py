@@ -8,6 +8,7 @@ from jax.experimental import pallas as pl
 
 import zoo
 from lessons.checks import is_own_kernel, moves_at_most
+from lessons.exercises.attention import raised
 from lessons.exercises.predictions import computes
 from lessons.exercises.trials import agrees, given, normal
 from lessons.grading import Exercise
@@ -103,9 +104,7 @@ def _attends_within(window, what, advice, shift=0, first_row=0):
 
     def make():
         q, k, v = normal(*[(320, 64)] * 3)
-        q, k = np.round(q), np.round(k)  # so that even large scores are exact
-        q[:, 0], k[:, 0] = 8, shift
-        return q, k, v
+        return *raised(np.round(q), np.round(k), shift), v  # rounded, so that even large scores are exact
 
     def later(attention):
         return lambda q, k, v: attention(q, k, v, window)[first_row:]

@@ -37,22 +37,29 @@ def read(lesson):
     return nbformat.read(NOTEBOOKS[lesson], as_version=4)
 
 
-def _tagged(number, tag):
-    cells = read(int(number.split(".")[0])).cells
-    return [cell.source for cell in cells if tag in cell.metadata.get("tags", [])]
+def _lesson(number):
+    return int(number.split(".")[0])
+
+
+def _tagged(lesson, tag):
+    return [cell.source for cell in read(lesson).cells if tag in cell.metadata.get("tags", [])]
+
+
+def imports(lesson):
+    """The import statements of a lesson's first cell, without its settings."""
+    (setup,) = _tagged(lesson, "setup")
+    return [ast.unparse(s) for s in ast.parse(setup).body if isinstance(s, ast.Import | ast.ImportFrom)]
 
 
 def stub(number):
-    (source,) = (s for s in _tagged(number, "exercise") if f'lessons.grade("{number}"' in s)
+    (source,) = (s for s in _tagged(_lesson(number), "exercise") if f'lessons.grade("{number}"' in s)
     return source
 
 
 def define(number, source):
     """The function that is graded, when this source stands in place of the stub."""
-    (setup,) = _tagged(number, "setup")
-    imports = [ast.unparse(s) for s in ast.parse(setup).body if isinstance(s, ast.Import | ast.ImportFrom)]
     (name,) = re.findall(r'lessons\.grade\(".+?", (\w+)\)', stub(number))
-    cell, namespace = "\n".join([*imports, source.split("lessons.grade(")[0]]), {}
+    cell, namespace = "\n".join([*imports(_lesson(number)), source.split("lessons.grade(")[0]]), {}
     linecache.cache["cell"] = len(cell), None, cell.splitlines(keepends=True), "cell"  # as Jupyter does
     exec(compile(cell, "cell", "exec"), namespace)
     return namespace[name]

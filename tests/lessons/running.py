@@ -17,6 +17,12 @@ def learner_environment(folder):
     return kept | folders | {"JAX_PLATFORMS": "cpu"}
 
 
+def printed(*cells):
+    """The text in these cells' outputs."""
+    outputs = [output for cell in cells for output in cell.get("outputs", [])]
+    return "".join(x.get("text") or x.get("data", {}).get("text/plain", "") for x in outputs)
+
+
 def execute(notebook, name, folder):
     """Run every cell, in this folder, and leave the outputs in the notebook. An error fails the test."""
     started = []

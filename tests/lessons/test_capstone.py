@@ -12,7 +12,7 @@ import pytest
 
 from lessons.grading import find
 from tests.lessons.answers import NOTEBOOKS, read, stub
-from tests.lessons.running import execute, learner_environment
+from tests.lessons.running import execute, learner_environment, printed
 
 OPERATOR = ["30.4", "30.5"]
 (PORT,) = (cell.source for cell in read(30).cells if "## Take it home" in cell.source)
@@ -22,10 +22,6 @@ EDITS = re.findall(
     r"with(?::\n\n```py\n((?s:.*?))```| your own)",
     PORT,
 )
-
-
-def printed(notebook):
-    return "".join(output.get("text", "") for cell in notebook.cells for output in cell.get("outputs", []))
 
 
 def edit(folder, file, only, first, last, new):
@@ -57,7 +53,7 @@ def run(command, folder):
 
 
 def test_an_untouched_lesson_claims_no_result():
-    text = printed(read(30))
+    text = printed(*read(30).cells)
     assert "times the speed" not in text
     assert text.count("Nothing of yours to run yet.") == 2 and "thin_layer is not installed yet" in text
 
@@ -87,7 +83,7 @@ def test_the_learners_operator_is_installed_checked_and_run_in_the_network(tmp_p
         (cell,) = (cell for cell in notebook.cells if cell.source == stub(number))
         cell.source = f"{find(number).source}\n\n{cell.source.splitlines()[-1]}"
     execute(notebook, NOTEBOOKS[30].name, tmp_path)
-    text = printed(notebook)
+    text = printed(*notebook.cells)
     assert all(f"Exercise {number}: passed." in text for number in OPERATOR)
     assert "after fine-tuning through your kernels" in text
     changes = re.findall(r"the speed of the full one, for (\S+) dB", text)

@@ -9,7 +9,7 @@ import pytest
 from PIL import ExifTags, Image
 
 from recipes.infer.classify import Preprocessor
-from tests.lessons.answers import read
+from tests.lessons.answers import imports, read
 
 CELLS = [cell.source for cell in read(7).cells if cell.cell_type == "code"]
 (CELL,) = (source for source in CELLS if "my-photo.jpg" in source)
@@ -40,9 +40,8 @@ def run(monkeypatch):
     monkeypatch.setattr(plt, "show", lambda: shown.append(plt.gca().images[0].get_array()))
 
     def run():
-        imports = [s for s in ast.parse(CELLS[0]).body if isinstance(s, ast.Import | ast.ImportFrom)]
         model = Model()
-        exec("\n".join([*map(ast.unparse, imports), CELL]), {"model": model})
+        exec("\n".join([*imports(7), CELL]), {"model": model})
         if model.fed is not None:
             np.testing.assert_allclose(shown[-1] / 255, model.fed, atol=1e-6)
         return model.fed

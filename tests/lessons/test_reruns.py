@@ -6,11 +6,7 @@ import pytest
 from nbformat.v4 import new_code_cell
 
 from tests.lessons.answers import NOTEBOOKS, read
-from tests.lessons.running import execute
-
-
-def printed(cell):
-    return "".join(o.get("text") or o.get("data", {}).get("text/plain", "") for o in cell.outputs)
+from tests.lessons.running import execute, printed
 
 
 @pytest.mark.slow
@@ -30,4 +26,4 @@ def test_a_lesson_says_what_to_install(lesson, tmp_path):
     hide = "import sys; sys.modules.update(triton=None, jax_triton=None, torch=None, flax=None)"
     notebook.cells.insert(0, new_code_cell(hide))
     execute(notebook, NOTEBOOKS[lesson].name, tmp_path)
-    assert any("pip install" in printed(cell) for cell in notebook.cells if cell.cell_type == "code")
+    assert "pip install" in printed(*notebook.cells)
