@@ -12,14 +12,16 @@ theme:
   palette:
     - media: "(prefers-color-scheme: light)"
       scheme: default
-      primary: blue grey
+      primary: custom
+      accent: custom
       toggle: { icon: material/weather-night, name: Dark mode }
     - media: "(prefers-color-scheme: dark)"
       scheme: slate
-      primary: blue grey
+      primary: custom
+      accent: custom
       toggle: { icon: material/weather-sunny, name: Light mode }
 
-extra_css: [style.css]
+extra_css: [css/theme.css, css/home.css, css/lessons.css, css/operators.css]
 
 validation:
   omitted_files: warn
@@ -32,6 +34,7 @@ markdown_extensions:
   - md_in_html
   - pymdownx.highlight
   - pymdownx.superfences
+  - pymdownx.tabbed: { alternate_style: true }
   - toc: { permalink: true }
 
 plugins:

@@ -10,6 +10,7 @@ from typing import Any
 import griffe
 
 import zoo
+from website.search import findable
 from zoo.core.registry import Operator, operators
 from zoo.tools.compiling.chips import CHIPS, DEFAULT_CHIPS
 from zoo.tools.plots import plot_tiles
@@ -33,7 +34,7 @@ def write_operators(folder: Path) -> list[Any]:
         catalogue.append(f"\n## {family.capitalize()}\n\n| operator | what it does |\n|---|---|")
         pages = []
         for op in group:
-            (folder / f"{op.name}.md").write_text(_page(op, folder), encoding="utf-8")
+            (folder / f"{op.name}.md").write_text(findable(op, _page(op, folder)), encoding="utf-8")
             catalogue.append(f"| [`{op.name}`]({op.name}.md) | {op.summary} |")
             pages.append(f"{folder.name}/{op.name}.md")
         nav.append({family.capitalize(): pages})
