@@ -2,9 +2,11 @@
 
 import json
 import shutil
+import tomllib
 from pathlib import Path
 
 from website.formulas import to_mathml
+from website.install import fill_in
 from website.notebooks import write_lessons
 from website.operators import write_operators
 
@@ -25,8 +27,12 @@ def main() -> None:
     pages = ROOT / "build" / "docs"
     shutil.rmtree(pages, ignore_errors=True)
     shutil.copytree(ROOT / "docs", pages)
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    install = pages / "install.md"
+    install.write_text(fill_in(install.read_text(encoding="utf-8"), project), encoding="utf-8")
     nav = [
         {"Home": "index.md"},
+        "install.md",
         {"Lessons": write_lessons(ROOT / "lessons", pages / "lessons")},
         {"Operators": write_operators(pages / "operators")},
         *({title: [f"{name}.md" for name in names.split()]} for title, names in SECTIONS.items()),
