@@ -10,6 +10,9 @@ from typing import Any
 import nbformat
 from rich.text import Text
 
+# Search results would show a hint unfolded.
+_FOLDED = '<details markdown="1" data-search-exclude>'
+
 
 def write_lessons(source: Path, folder: Path) -> list[Any]:
     """Write the pages, and give their navigation."""
@@ -30,7 +33,7 @@ def _write_page(notebook: Path) -> Path:
     parts = []
     for number, cell in enumerate(nbformat.read(notebook, as_version=4).cells):
         if cell.cell_type == "markdown":
-            parts.append(_with_page_links(cell.source).replace("<details>", '<details markdown="1">'))
+            parts.append(_with_page_links(cell.source).replace("<details>", _FOLDED))
         elif cell.cell_type == "code":
             parts.append(_fenced(cell.source, "python"))
             for n, output in enumerate(cell.outputs):
