@@ -15,6 +15,7 @@ from zoo.core.registry import Operator, operators
 from zoo.tools.compiling.chips import CHIPS, DEFAULT_CHIPS
 from zoo.tools.plots import plot_tiles
 
+_SOURCE = "Source { data-search-exclude }"  # or its words would crowd out every other result
 _CATALOGUE = """# Operators
 
 Where PyTorch has `torch.nn.functional.NAME` or `torch.NAME`, `zoo.NAME` has its arguments, layout and
@@ -59,7 +60,7 @@ def _page(op: Operator, folder: Path) -> str:
             sections[section.title or "Note"] = value.contents
         else:
             sections[section.kind.value.capitalize()] = "\n\n".join(item.description for item in value)
-    sections |= {"Tiling": _tiling(op, folder), "Targets": _targets(op), "Source": _source(op)}
+    sections |= {"Tiling": _tiling(op, folder), "Targets": _targets(op), _SOURCE: _source(op)}
     body = [f"## {title}\n\n{text}" for title, text in sections.items()]
     return "\n\n".join([f"# {op.name}", f"```python\n{_signature(op)}\n```", *description, *body]) + "\n"
 
