@@ -19,6 +19,28 @@ SURVEY = """() => {
     };
 }"""
 
+# Each piece of shown text whose contrast with what lies behind it is under WCAG's 4.5 to 1.
+FAINT_TEXT = """() => {
+    const canvas = new OffscreenCanvas(1, 1).getContext("2d", {willReadFrequently: true});
+    const luminance = layers => {
+        for (canvas.fillStyle of layers) canvas.fillRect(0, 0, 1, 1);
+        const [r, g, b] = [...canvas.getImageData(0, 0, 1, 1).data].map(value => value / 255)
+            .map(value => value <= 0.04045 ? value / 12.92 : ((value + 0.055) / 1.055) ** 2.4);
+        return 0.2126 * r + 0.7152 * g + 0.0722 * b;
+    };
+    const behind = node =>
+        node ? [...behind(node.parentElement), getComputedStyle(node).backgroundColor] : ["white"];
+    const hasText = node => [...node.childNodes].some(child => child.nodeType == 3 && child.data.trim());
+    return [...document.body.querySelectorAll("*")]
+        .filter(node => hasText(node) && node.checkVisibility({opacityProperty: true}))
+        .filter(node => {
+            const back = luminance(behind(node));
+            const front = luminance([...behind(node), getComputedStyle(node).color]);
+            return (Math.max(front, back) + 0.05) / (Math.min(front, back) + 0.05) < 4.5;
+        })
+        .map(node => node.outerHTML.slice(0, 100));
+}"""
+
 
 @pytest.fixture(scope="module")
 def visit(new_page, site):
@@ -66,3 +88,13 @@ def test_dark_mode_follows_the_system(new_page):
     page = new_page(color_scheme="dark")
     page.goto(".")
     expect(page.locator("body")).to_have_attribute("data-md-color-scheme", "slate")
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_text_stands_out_from_its_background(new_page, scheme):
+    page = new_page(color_scheme=scheme)
+    for path in ".", "accelerators/", "lessons/1-the-layers/01-your-first-kernel/", "operators/gelu/":
+        page.goto(path)
+        assert page.evaluate(FAINT_TEXT) == [], path
+    page.add_style_tag(content="h1 { color: var(--md-default-fg-color--lighter) !important }")
+    assert page.evaluate(FAINT_TEXT) != []
