@@ -5,7 +5,7 @@ from typing import Any
 
 
 def fill_in(page: str, project: dict[str, Any]) -> str:
-    """With an address, the lines that explain its placeholder go. Without one, they and the placeholder stay."""
+    """An address replaces the placeholder, and the lines that explain the placeholder go."""
     page = page.replace("VERSION", project["version"])
     address = project.get("urls", {}).get("Repository")
     if address is None:
