@@ -14,7 +14,7 @@ import zoo
 from lessons.grading import Answer, Check, Wrong
 from zoo.core.config import override
 from zoo.core.target import emulated
-from zoo.tools.explain import Explanation, Launch
+from zoo.tools.explain import Explanation
 from zoo.tools.plots import plot_errors
 from zoo.tools.tables import metric, shape_text
 from zoo.tools.tolerance import compare
@@ -108,22 +108,28 @@ def matches(reference: Callable[..., Any], *trials: Shapes, grad: bool = False) 
                         "included, and check that the grid has at least one step.\nA sum is NaN too if it "
                         "takes in the padding of a ragged tile, or starts from a total that was never set."
                     ) from None
-                picture = _picture(zoo.explain(answer, *arrays).launches, got, reference(*arrays))
+                picture = error_picture(answer, reference, arrays)
                 raise Wrong(f"With arguments of shape {_listed(shapes)}:\n{error}", picture) from None
-            for ours, theirs in zip(jax.tree.leaves(got), jax.tree.leaves(wanted), strict=True):
-                if ours.dtype != theirs.dtype:  # a narrower type would be held to a looser tolerance
-                    raise Wrong(f"Your result is {ours.dtype}, but it should be {theirs.dtype}.")
+            require_types(jax.tree.leaves(got), jax.tree.leaves(wanted))
         what = "values and gradients match" if grad else "matches"
         return f"{what} the reference on random arrays" + (f" of {len(trials)} sizes" if trials[1:] else "")
 
     return check
 
 
-def _picture(launches: Sequence[Launch], got: Any, expected: Any) -> Any:
+def require_types(got: Sequence[Any], wanted: Sequence[Any]) -> None:
+    """A result of a narrower type would be held to a looser tolerance."""
+    for ours, theirs in zip(got, wanted, strict=False):
+        if ours.dtype != theirs.dtype:
+            raise Wrong(f"Your result is {ours.dtype}, but it should be {theirs.dtype}.")
+
+
+def error_picture(answer: Answer, reference: Callable[..., Any], arrays: Sequence[Any]) -> Any:
     """Where the first wrong output is wrong. None if the fault lies in a shape or a gradient."""
-    blocks = [b for launch in launches for b in launch.blocks if b.is_output]
-    tiles = {block.array_shape: block.shape for block in blocks}
-    for ours, theirs in zip(jax.tree.leaves(got), jax.tree.leaves(expected), strict=False):
+    blocks = [block for launch in zoo.explain(answer, *arrays).launches for block in launch.blocks]
+    tiles = {block.array_shape: block.shape for block in blocks if block.is_output}
+    got, expected = jax.tree.leaves(answer(*arrays)), jax.tree.leaves(reference(*arrays))
+    for ours, theirs in zip(got, expected, strict=False):
         if np.shape(ours) == np.shape(theirs) and compare("the output", ours, theirs).worst > 1:
             return plot_errors(ours, theirs, tiles.get(np.shape(ours)))
     return None

@@ -19,8 +19,8 @@ def _linear(q, k, v):
     return jnp.tril(q @ k.mT) @ v
 
 
-def _tokens(*leading, keys=16, values=24):
-    return normal((*leading, keys), (*leading, keys), (*leading, values))
+def _tokens(*leading, values=24):
+    return normal((*leading, 16), (*leading, 16), (*leading, values))
 
 
 def carry_on(q, k, v, state):

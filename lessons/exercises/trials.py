@@ -7,10 +7,8 @@ import jax
 import numpy as np
 
 import zoo
-from lessons.checks import Shapes, stand_ins
+from lessons.checks import Shapes, error_picture, require_types, stand_ins
 from lessons.grading import Answer, Check, Wrong
-from zoo.tools.plots import plot_errors
-from zoo.tools.tolerance import compare
 
 # A test of a wrong result, which is given the result and then the arguments, and the advice if it is true.
 Symptom = tuple[Callable[..., Any], str]
@@ -42,12 +40,10 @@ def agrees(
         try:
             report = zoo.check(compiled, plain, *arrays, grad=grad)
         except AssertionError as error:
-            picture = _picture(compiled, plain, arrays) if str(error).startswith("In the output") else None
+            is_in_output = str(error).startswith("In the output")
+            picture = error_picture(compiled, plain, arrays) if is_in_output else None
             raise Wrong(f"With {what}:\n{error}\n{advice}".strip(), picture) from None
-        wanted = jax.tree.leaves(jax.eval_shape(plain, *arrays))
-        for ours, theirs in zip(report.comparisons, wanted, strict=False):
-            if ours.got.dtype != theirs.dtype:  # a narrower type would be held to a looser tolerance
-                raise Wrong(f"Your result is {ours.got.dtype}, but it should be {theirs.dtype}.")
+        require_types([c.got for c in report.comparisons], jax.tree.leaves(jax.eval_shape(plain, *arrays)))
         return f"{'values and gradients match' if grad else 'matches'} the reference with {what}"
 
     return check
@@ -84,15 +80,6 @@ def diagnosed(
             raise Wrong(f"{wrong}\n{advice}", wrong.picture) from None
 
     return check
-
-
-def _picture(answer: Answer, reference: Callable[..., Any], arrays: Sequence[Any]) -> Any:
-    got, expected = answer(*arrays), reference(*arrays)
-    if not isinstance(got, jax.Array) or compare("the output", got, expected).worst <= 1:
-        return None
-    blocks = [block for launch in zoo.explain(answer, *arrays).launches for block in launch.blocks]
-    tiles = {block.array_shape: block.shape for block in blocks if block.is_output}
-    return plot_errors(got, expected, tiles.get(got.shape))
 
 
 def finishes_each_tile(shapes: Shapes) -> Check:
