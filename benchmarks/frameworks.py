@@ -1,4 +1,4 @@
-"""The adaptor rows: other libraries' models, unchanged, with and without the zoo's kernels."""
+"""The framework rows: other libraries' models, unchanged, with and without the zoo's kernels."""
 
 import contextlib
 import copy

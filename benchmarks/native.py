@@ -32,9 +32,10 @@ def matmul_kernel(a_ref: Any, b_ref: Any, out_ref: Any, total_ref: Any) -> None:
         out_ref[...] = total_ref[...].astype(out_ref.dtype)
 
 
-def matmul(a: Any, b: Any, tile_m: int = 256, tile_n: int = 512, tile_k: int = 256) -> Any:
+def matmul(a: Any, b: Any) -> Any:
     """Lesson 14's, with its default tiles, for sizes that they divide."""
     (m, k), (_, n) = a.shape, b.shape
+    tile_m, tile_n, tile_k = 256, 512, 256
     return zoo.pallas_call(
         matmul_kernel,
         jax.ShapeDtypeStruct((m, n), a.dtype),
@@ -48,11 +49,9 @@ def matmul(a: Any, b: Any, tile_m: int = 256, tile_n: int = 512, tile_k: int = 2
     )(a, b)
 
 
-def softmax(x: Any, **options: Any) -> Any:
+def softmax(x: Any) -> Any:
     spec = pl.BlockSpec((8, WIDTH), lambda i: (i, 0))
-    return zoo.pallas_call(
-        softmax_kernel, x, grid=pl.cdiv(len(x), 8), in_specs=[spec], out_specs=spec, **options
-    )(x)
+    return zoo.pallas_call(softmax_kernel, x, grid=pl.cdiv(len(x), 8), in_specs=[spec], out_specs=spec)(x)
 
 
 def noise(*shape: int) -> Any:
@@ -64,8 +63,8 @@ def built(fn: Callable[..., Any], *args: Any, target: str = "native") -> Callabl
         return functools.partial(jax.jit(fn).lower(*args).compile(), *args)
 
 
-def compare(label: str, first: Callable[[], Any], second: Callable[[], Any], rounds: int = 9) -> None:
-    times = race([first, second], rounds=rounds)
+def compare(label: str, first: Callable[[], Any], second: Callable[[], Any]) -> None:
+    times = race([first, second], rounds=9)
     ours, theirs = (statistics.median(seconds) * 1e3 for seconds in times)
     ratio = statistics.median(a / b for a, b in zip(*times, strict=True))
     print(f"{label}: {ours:.1f} ms against {theirs:.1f} ms, {ratio:.3g}")

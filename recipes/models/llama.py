@@ -75,7 +75,7 @@ def read_config(settings: Settings) -> Config:
         qk_norm=kind == "qwen3",
         sliding_window=_read_window(settings, sizes["num_hidden_layers"]),
         **sizes,
-        **rope.read(settings, 10_000.0),
+        **rope.read(settings),
     )
 
 

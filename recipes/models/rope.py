@@ -21,7 +21,7 @@ _KINDS: dict[str, dict[str, type]] = {
 }
 
 
-def read(settings: Settings, default_theta: float) -> Settings:
+def read(settings: Settings) -> Settings:
     """RoPE's two fields of a `Config`."""
     # Older files keep rope_theta at the top and call the rest rope_scaling. Newer ones keep both together.
     group = "rope_scaling" if settings.get("rope_scaling") else "rope_parameters"
@@ -40,7 +40,7 @@ def read(settings: Settings, default_theta: float) -> Settings:
     if kind == "llama3" and scaling["low_freq_factor"] >= scaling["high_freq_factor"]:
         raise ValueError(f"low_freq_factor in config.json must be below high_freq_factor, but it has {rope}.")
     return {
-        "rope_theta": setting(settings | rope, "rope_theta", float, default_theta),
+        "rope_theta": setting(settings | rope, "rope_theta", float, Config.rope_theta),
         "rope_scaling": RopeScaling(kind, **scaling) if scaling else None,
     }
 

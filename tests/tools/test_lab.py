@@ -11,9 +11,10 @@ from http.client import HTTPConnection
 import nbformat
 import pytest
 import websocket
+from typer.testing import CliRunner
 
 from zoo.backends.extras import MissingExtraError
-from zoo.cli import lab
+from zoo.cli import app, lab
 from zoo.cli.lab import MANIFEST, Copied, copy_lessons, open_lab
 
 ONE, TWO = "1-stage/01-one.ipynb", "1-stage/02-two.ipynb"
@@ -149,8 +150,8 @@ def test_bad_folders(source, tmp_path):
 
 
 def test_bad_port_copies_nothing(folder):
-    with pytest.raises(ValueError, match="70000"):
-        open_lab(folder, port=70000)
+    result = CliRunner().invoke(app, ["lab", str(folder), "--port", "70000"])
+    assert result.exit_code == 2 and "65535" in result.output
     assert not folder.exists()
 
 

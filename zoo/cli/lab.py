@@ -151,8 +151,6 @@ def open_lab(folder: Path, *, browser: bool = True, port: int | None = None, gpu
         The exit status.
     """
     require("lessons", "jupyterlab", "ipykernel", "matplotlib")
-    if port is not None and not 1 <= port <= 65535:
-        raise ValueError(f"port must be between 1 and 65535, but got {port}.")
     copied = copy_lessons(folder)
     print(f"The lessons are in {folder}: {len(copied.added)} files added, {len(copied.updated)} updated.")
     for name in copied.kept:

@@ -26,7 +26,7 @@ COPIES = {"copy", "pvary", "stage"}
 ELEMENTWISE = {*FORMULAS, *COPIES, "erf", "erfc", "logistic", "tanh"}
 
 _MERGED = ELEMENTWISE | MOVES | {"iota", "reduce_max", "reduce_sum", "slice"}
-_FOLDED = {*FORMULAS, *COPIES, *MOVES, "constant", "iota", "outer", "slice", "stop_gradient"}
+_FOLDED = {*FORMULAS, *COPIES, *MOVES, "constant", "iota", "outer", "slice"}
 _LONGEST_FORMULA = 200
 
 

@@ -37,7 +37,7 @@ class Candidate:
     Attributes:
         tiles: For each of `Tuning.kernels`, the tile of each axis that it cuts.
         seconds: The median time of a call.
-        ratio: Its time over the default's, from races in which the two sides took turns.
+        ratio: Its time over the default's, from races in which the two took turns.
         error: Why it was skipped, or None.
     """
 
@@ -140,9 +140,8 @@ def search(
     if (settings().target, settings().max_tile) != ("auto", None):
         raise ValueError("zoo.tune times real tiles on the real device. Call it outside zoo.config.")
     deadline, platform = time.monotonic() + max_seconds, current_target().platform
-    tile_cache.store(
-        platform, {}
-    )  # a file that cannot take the winner should stop the search now, not after it
+    # A file that cannot take the winner should stop the search now, not after it.
+    tile_cache.store(platform, {})
     before = tile_cache.stored(platform)
 
     arrays = [jnp.asarray(x) for x in arrays]
