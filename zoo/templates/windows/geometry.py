@@ -89,7 +89,7 @@ class TapTiles:
         tile: The taps in a tile, along each axis. It divides the taps of every phase.
         phases: The number of phases, of all axes together.
         count: The number of steps of the phase that has the most. The others skip the rest.
-        per_tile: The product of those.
+        per_tile: The number of taps in a tile.
         numbers: [phases, count, taps in a tile]: the number of each tap in the flattened window.
         shifts: [phases, count, axes]: the shift of each step's first tap.
     """

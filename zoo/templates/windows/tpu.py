@@ -28,9 +28,7 @@ from zoo.templates.windows.geometry import TapTiles, Window
 from zoo.templates.windows.halo import HaloTiles
 
 
-def window_tiles(
-    target: Target, window: Window, batch: int, *, backward: bool = False, pixels: int
-) -> HaloTiles:
+def window_tiles(target: Target, window: Window, batch: int, *, backward: bool, pixels: int) -> HaloTiles:
     """The tiles of a pass over a window, in the platform's layout."""
     layout: Any = target.pick(cpu=HaloTiles, tpu=FlatTiles, gpu=HaloTiles)
     return layout(target, window, batch, backward=backward, pixels=pixels)
