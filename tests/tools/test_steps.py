@@ -50,8 +50,8 @@ def test_each_step_says_what_moves(matmul):
 
 def test_a_tile_is_drawn_where_its_index_map_points():
     steps = layers(strip(4, np.array([[30], [0], [10], [10]])).steps())
-    boxes = [re.search(r"<i [^>]*left:(\d+)px[^>]*width:(\d+)px", layer).groups() for layer in steps]
-    assert boxes == [("450", "150"), ("0", "150"), ("150", "150"), ("150", "150")]
+    boxes = [re.search(r"<i [^>]*left:(\d+)%;width:(\d+)%", layer).groups() for layer in steps]
+    assert boxes == [("75", "25"), ("0", "25"), ("25", "25"), ("25", "25")]
 
 
 def test_it_is_the_same_each_time_and_stands_alone(matmul):
