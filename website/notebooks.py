@@ -1,17 +1,32 @@
-"""A page for each lesson, with the outputs that its notebook holds."""
+"""A page for each lesson, with the outputs that its notebook holds, and a notebook to download."""
 
 import base64
+import html
 import itertools
 import re
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import nbformat
 from rich.text import Text
 
-# Search results would show a hint unfolded.
+from lessons.grading import find
+from website.teaching import operators_of
+
+# Search results would show a hint or a solution unfolded.
 _FOLDED = '<details markdown="1" data-search-exclude>'
+_HINTS = re.compile(r"(?:<details>.*?</details>\s*)*", re.DOTALL)
+
+_NOTICE = """<aside class="notebook" markdown="1" data-search-exclude>
+
+This page is a copy of a notebook, with the outputs of one run on a CPU. To run its cells and have your
+answers checked, [install pallas-zoo](../../install.md) and start `zoo lab`.
+
+[Download the notebook]({name}){{ .md-button download="{name}" }}
+
+</aside>"""
 
 
 def write_lessons(source: Path, folder: Path) -> list[Any]:
@@ -30,27 +45,72 @@ def write_lessons(source: Path, folder: Path) -> list[Any]:
 
 
 def _write_page(notebook: Path) -> Path:
-    parts = []
-    for number, cell in enumerate(nbformat.read(notebook, as_version=4).cells):
-        if cell.cell_type == "markdown":
-            parts.append(_with_page_links(cell.source).replace("<details>", _FOLDED))
-        elif cell.cell_type == "code":
-            parts.append(_fenced(cell.source, "python"))
-            for n, output in enumerate(cell.outputs):
-                parts.append(_output(output, notebook.with_name(f"{notebook.stem}-{number}-{n}.png")))
-    parts.append(f"[Download this lesson as a notebook]({notebook.name}){{ .md-button download }}")
+    """Write the page beside a copy of a lesson, and make that copy fit to download."""
+    content = nbformat.read(notebook, as_version=4)
+    title, _, body = "\n\n".join(_parts(content.cells, notebook)).partition("\n")
+    body, next_lesson, ending = body.partition("**Next:**")
+    links = ", ".join(f"[`{op.name}`](../../operators/{op.name}.md)" for op in operators_of(notebook))
+    taught = f"**Operator pages for this lesson:** {links}." if links else ""
     page = notebook.with_suffix(".md")
+    parts = [title, _NOTICE.format(name=notebook.name), body, taught, next_lesson + ending]
     page.write_text("\n\n".join(parts) + "\n", encoding="utf-8")
+
+    for cell in content.cells:
+        if cell.cell_type == "markdown":
+            cell.source = _standalone(cell.source, notebook.parent)
+    nbformat.write(content, notebook)
     return page
 
 
-def _output(output: Any, picture: Path) -> str:
+def _parts(cells: list[Any], notebook: Path) -> Iterator[str]:
+    solution = ""
+    for number, cell in enumerate(cells):
+        if cell.cell_type == "markdown":
+            # The cell after an exercise starts with its hints, and the solution follows those.
+            hints = _HINTS.match(cell.source)[0]
+            text = f"{hints}\n\n{solution}\n\n{cell.source.removeprefix(hints)}".lstrip()
+            yield _with_page_links(text).replace("<details>", _FOLDED)
+        elif cell.cell_type == "code":
+            yield _fenced(cell.source, "python")
+            alts = iter(cell.metadata.get("alt", []))
+            for n, output in enumerate(cell.outputs):
+                yield _output(output, notebook.with_name(f"{notebook.stem}-{number}-{n}.png"), alts)
+        solution = _solution(cell.source) if "exercise" in cell.metadata.get("tags", []) else ""
+
+
+def _solution(stub: str) -> str:
+    (number,) = re.findall(r'lessons\.grade\("(.+?)"', stub)
+    exercise = find(number)
+    code = _fenced(exercise.source, "python")
+    return f"<details><summary>Solution to {number}</summary>\n\n{code}\n\n{exercise.why}\n\n</details>"
+
+
+def _standalone(markdown: str, folder: Path) -> str:
+    """With its diagrams inside it, and no link to a file beside it.
+
+    A diagram is a data URL, because JupyterLab shows no attachment that is SVG.
+    """
+
+    def replace(link: re.Match[str]) -> str:
+        is_diagram, text, target = link.groups()
+        if not is_diagram:
+            return text
+        data = base64.b64encode((folder / target).read_bytes()).decode()
+        return f'<img alt="{html.escape(text)}" src="data:image/svg+xml;base64,{data}">'
+
+    return re.sub(r"(!?)\[([^\[\]]*)\]\(([^):]+\.(?:svg|ipynb|md))(?:#[^)]*)?\)", replace, markdown)
+
+
+def _output(output: Any, picture: Path, alts: Iterator[str]) -> str:
     data = output.get("data", {})
     if "image/png" in data:
+        if not (alt := next(alts, "")):
+            raise ValueError(f'Describe the plot {picture.name} in the list "alt" of its cell\'s metadata.')
         picture.write_bytes(base64.b64decode(data["image/png"]))
-        return f"![The picture that the cell above draws]({picture.name})"
+        escaped = re.sub(r"[\\`*_\[\]]", r"\\\g<0>", alt)
+        return f"![{escaped}]({picture.name})"
     if "text/html" in data:
-        return f'<div class="output">{data["text/html"]}</div>'
+        return f'<section class="output" data-search-exclude>{data["text/html"]}</section>'
     if "text/markdown" in data:
         return data["text/markdown"]
     return _fenced(

@@ -11,6 +11,7 @@ import nbformat
 
 import lessons
 from lessons.grading import exercises_of
+from zoo.tools.drawing import steps
 
 README = Path(lessons.__file__).with_name("README.md")
 
@@ -85,6 +86,22 @@ def test_is_small_and_names_no_path_of_a_machine(notebook_path):
         re.findall(r"(?<![\w/+])/(?:home|Users|root|tmp|work|usr|opt|var)/|site-packages|\b[A-Z]:\\\\", text)
         == []
     )
+
+
+def test_every_plot_has_its_own_alt_text(notebook):
+    alts = []
+    for cell in cells(notebook, "code"):
+        plots = sum("image/png" in output.get("data", {}) for output in cell.outputs)
+        own = cell.metadata.get("alt", [])
+        assert len(own) == plots, f'The metadata of {cell.id} needs a list "alt", with a text for each plot.'
+        alts += own
+    assert len(set(alts)) == len(alts)
+    assert [alt for alt in alts if len(alt.split()) < 8] == []
+
+
+def test_its_step_throughs_have_todays_style(notebook):
+    shown = [o.get("data", {}).get("text/html", "") for cell in cells(notebook, "code") for o in cell.outputs]
+    assert all(steps._STYLE in html for html in shown if "zoo-steps" in html), "Run the notebook again."
 
 
 def test_links_lead_somewhere(notebook, notebook_path):
