@@ -22,6 +22,7 @@ theme:
       toggle: { icon: material/weather-sunny, name: Light mode }
 
 extra_css: [css/theme.css, css/home.css, css/lessons.css, css/operators.css]
+extra_javascript: [js/search.js]
 
 validation:
   omitted_files: warn
@@ -38,7 +39,9 @@ markdown_extensions:
   - toc: { permalink: true }
 
 plugins:
-  - search
+  - search:
+      separator: '&\w+;|[^\w&]+' # Words end at any punctuation, as they do in js/search.js.
+      fields: { tags: { boost: 1000 } } # An operator's other names weigh as much as a title.
   - mkdocstrings:
       handlers:
         python:
