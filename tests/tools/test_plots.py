@@ -1,3 +1,4 @@
+import itertools
 import subprocess
 import sys
 
@@ -5,9 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
 from matplotlib.colors import to_hex
 
 import zoo
+from zoo.core.registry import find
 from zoo.tools.explain import Block, Launch
 from zoo.tools.plots import BLUE, ORANGE, plot_errors, plot_tiles, plot_times
 
@@ -72,7 +76,30 @@ def test_leading_axes_are_in_the_caption():
 
 def test_very_many_tiles_are_counted_not_outlined():
     figure = plot_tiles(launch_of((5000,), (5000, 8), (1, 8), [[i, 0] for i in range(5000)]))
-    assert [text.get_text() for text in figure.axes[0].texts] == ["5000 tiles down"]
+    assert figure.axes[0].get_xlabel() == "[2500, 0:8]\n5000 tiles down"
+
+
+def test_operands_have_the_names_of_the_kernels_refs():
+    def kernel(table_ref, x_ref, pair_refs, named_refs, *refs):
+        refs[0][...] = refs[1][...] = x_ref[...]
+
+    x, whole = jnp.ones(8), pl.BlockSpec()
+    in_specs = [whole, [whole] * 2, {"gate": whole}]
+    spec = pltpu.PrefetchScalarGridSpec(1, grid=(1,), in_specs=in_specs, out_specs=[whole] * 2)
+    call = zoo.pallas_call(kernel, [x, x], grid_spec=spec)
+    figure = zoo.explain(call, jnp.zeros(1, int), x, [x, x], {"gate": x}).plot()
+    titles = [axes.get_title().partition("\n")[0] for axes in figure.axes]
+    assert titles == ["x", "pair[0]", "pair[1]", "named['gate']", "output 0", "output 1"]
+
+
+@pytest.mark.parametrize("name", ["layer_norm", "paged_attention", "linear_attention", "dropout"])
+def test_no_text_crosses_a_drawing_or_other_text(name):
+    case = find(name).cases.benchmarks[0]
+    figure = zoo.explain(case.bind(find(name).fn), *case.shapes(), platform="tpu").plot()
+    figure.draw_without_rendering()
+    parts = [part for axes in figure.axes for part in (axes.patch, axes.title, axes.xaxis.label, *axes.texts)]
+    boxes = [part.get_window_extent() for part in [*parts, *figure.texts, *figure.legends]]
+    assert not any(a.overlaps(b) for a, b in itertools.combinations(boxes, 2))
 
 
 def test_scalar_without_a_grid():

@@ -26,7 +26,7 @@ class Explanation(Tabular):
     """The launches of a function, in order. It prints as a table.
 
     A method that shows one launch takes its number or its kernel's name as `launch`, by default the first.
-    `names` are titles for its operands, inputs first.
+    `names` are titles for its operands, inputs first. By default they are the names of the kernel's refs.
     """
 
     launches: tuple[Launch, ...]

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -40,17 +41,26 @@ def step_position(grid: tuple[int, ...], step: int | Sequence[int] | None) -> tu
 
 
 def operand_names(launch: Launch, names: Sequence[str] | None) -> Sequence[str]:
+    """The given names, or else the kernel's own. An operand that the kernel only numbers is numbered."""
+
     def numbered(role: str, count: int) -> list[str]:
         return [role] if count == 1 else [f"{role} {n}" for n in range(count)]
 
     outputs = sum(block.is_output for block in launch.blocks)
     if names is None:
-        return numbered("input", len(launch.blocks) - outputs) + numbered("output", outputs)
+        roles = numbered("input", len(launch.blocks) - outputs) + numbered("output", outputs)
+        return [_own_name(block.ref_name) or role for block, role in zip(launch.blocks, roles, strict=True)]
     if len(names) != len(launch.blocks):
         raise ValueError(
             f"names must have one entry for each of {len(launch.blocks)} operands, but got {names!r}."
         )
     return [str(name) for name in names]
+
+
+def _own_name(ref_name: str) -> str:
+    """`x_ref` is x, `refs.q` is q and `k_refs[1]` is k[1]. `refs[1]` and `in_refs[1]` name nothing."""
+    name = re.sub(r"(^|_)refs?\b", "", ref_name).removeprefix(".")
+    return "" if re.match(r"(in|out|args)?\[", name) else name
 
 
 def plane(shape: Sequence[int]) -> tuple[int, int]:

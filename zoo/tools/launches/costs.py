@@ -27,6 +27,7 @@ class Block:
         starts: [steps, axes]: where the block begins at each grid step. None if that depends on values
             that only running the function would give.
         transfers: How often the block moves. One that stays where it is between two steps does not.
+        ref_name: What the kernel calls it, such as `x_ref` or `refs[2]`.
     """
 
     is_output: bool
@@ -35,6 +36,7 @@ class Block:
     dtype: np.dtype
     starts: np.ndarray | None
     transfers: int
+    ref_name: str = ""
 
     @property
     def bytes(self) -> int:
@@ -120,8 +122,9 @@ def describe_launch(found: Found, platform: str) -> Launch:
         return indices, [often for _, often in counted]
 
     indices, often = over_grid(at_step, grid)
+    refs = (kernel.debug_info.arg_names or [""] * len(kernel.invars))[len(scalars) :]
     blocks = tuple(
-        _block(m, index, math.prod(grid), is_output=n >= mapping.num_inputs)
+        _block(m, index, math.prod(grid), refs[n], is_output=n >= mapping.num_inputs)
         for n, (m, index) in enumerate(zip(mapping.block_mappings, indices, strict=True))
     )
     scratch = sum(math.prod(aval.shape) * aval.dtype.itemsize for aval in mapping.scratch_avals)
@@ -142,7 +145,7 @@ def describe_launch(found: Found, platform: str) -> Launch:
     )
 
 
-def _block(mapping: Any, index: Sequence[Any], steps: int, *, is_output: bool) -> Block:
+def _block(mapping: Any, index: Sequence[Any], steps: int, ref_name: str, *, is_output: bool) -> Block:
     shape, array = block_shape(mapping), mapping.array_aval
     starts, transfers = None, steps
     if all(i is not None for i in index):
@@ -154,4 +157,4 @@ def _block(mapping: Any, index: Sequence[Any], steps: int, *, is_output: bool) -
         starts = np.array(index, np.int64).reshape(len(shape), steps).T * np.array(strides, np.int64)
         starts -= np.array(before, np.int64)
         transfers = min(steps, 1) + int((starts[1:] != starts[:-1]).any(axis=1).sum())
-    return Block(is_output, array.shape, shape, np.dtype(array.dtype), starts, transfers)
+    return Block(is_output, array.shape, shape, np.dtype(array.dtype), starts, transfers, ref_name)

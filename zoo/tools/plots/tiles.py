@@ -29,6 +29,7 @@ from zoo.tools.tables import shape_text
 
 _PANELS_IN_A_ROW = 4
 _PANEL_INCHES = 2.2
+_TEXT_INCHES = 1.25  # three lines above a panel and two below
 
 
 def plot_tiles(
@@ -43,7 +44,7 @@ def plot_tiles(
     Args:
         launch: One of `zoo.explain(fn, *args).launches`.
         step: A position in the grid, or the number of a step in running order. By default the middle one.
-        names: A title for each operand, inputs first.
+        names: A title for each operand, inputs first. By default, the names of the kernel's refs.
     """
     position = step_position(launch.grid, step)
     number = int(np.ravel_multi_index(position, launch.grid)) if position else 0
@@ -61,12 +62,15 @@ def plot_tiles(
         for block in launch.blocks
     ]
     rows = math.ceil(len(boxes) / columns)
-    cell_width, cell_height = inches + 0.4, max(height for height, _ in boxes) + 0.95
-    width, height = max(columns * cell_width, 6.4), rows * cell_height + 0.8
+    cell_width = inches + 0.4
+    row_heights = [
+        max(tall for tall, _ in boxes[row * columns :][:columns]) + _TEXT_INCHES for row in range(rows)
+    ]
+    width, height = max(columns * cell_width, 6.4), sum(row_heights) + 0.8
     figure = Picture(figsize=(width, height), facecolor="white")
     for n, (block, name, (tall, wide)) in enumerate(zip(launch.blocks, names, boxes, strict=True)):
         x = width / 2 + (n % columns - (columns - 1) / 2) * cell_width - wide / 2
-        y = height - 0.95 - n // columns * cell_height - tall
+        y = height - 1.15 - sum(row_heights[: n // columns]) - tall
         axes = figure.add_axes((x / width, y / height, wide / width, tall / height))
         _draw_operand(axes, block, name, number)
 
@@ -95,7 +99,7 @@ def _overhangs(block: Block) -> bool:
 def _draw_operand(axes: Axes, block: Block, name: str, step: int) -> None:
     size, tile = np.array(plane(block.array_shape)), np.array(plane(block.shape))
     axes.set_title(
-        f"{name}: {shape_text(block.array_shape)}\ntiles of {shape_text(block.shape)}",
+        f"{name}\n{shape_text(block.array_shape)}\ntiles of {shape_text(block.shape)}",
         fontsize=10,
         color=INK,
         parse_math=False,
@@ -116,7 +120,16 @@ def _draw_operand(axes: Axes, block: Block, name: str, step: int) -> None:
         axes.add_patch(current)
     axes.add_patch(_box(np.zeros(2), size, fill=False, edgecolor=INK, linewidth=1.2, zorder=4))
     axes.set(xlim=(low[1], high[1]), ylim=(high[0], low[0]))
-    axes.set_xlabel(tile_caption(block, step), fontsize=9, color=INK)
+    axes.set_xlabel(tile_caption(block, step) + _crowding(block), fontsize=9, color=INK)
+
+
+def _crowding(block: Block) -> str:
+    """A line that counts the tiles, where there are too many to outline."""
+    if block.starts is None:
+        return ""
+    down, across = (len(np.unique(starts)) for starts in corners_of(block).T)
+    notes = [f"{n} tiles {way}" for n, way in ((down, "down"), (across, "across")) if n > MOST_OUTLINES]
+    return "\n" + ", ".join(notes) if notes else ""
 
 
 def _draw_tiles(axes: Axes, corners: np.ndarray, tile: np.ndarray) -> None:
@@ -134,23 +147,10 @@ def _draw_tiles(axes: Axes, corners: np.ndarray, tile: np.ndarray) -> None:
     if not crowded:
         axes.add_collection(PolyCollection(list(polygons), facecolor="none", edgecolor=TILE, linewidth=0.7))
         return
-    notes = []
     for dim, line in enumerate((axes.axhline, axes.axvline)):
-        if counts[dim] > MOST_OUTLINES:
-            notes.append(f"{counts[dim]} tiles {('down', 'across')[dim]}")
-        else:
+        if counts[dim] <= MOST_OUTLINES:
             for start in np.unique(corners[:, dim]):
                 line(start, color=TILE, linewidth=0.7, zorder=1)
-    axes.text(
-        0.5,
-        0.04,
-        "\n".join(notes),
-        transform=axes.transAxes,
-        ha="center",
-        va="bottom",
-        fontsize=8,
-        color=INK,
-    )
 
 
 def _hatch_outside(axes: Axes, size: np.ndarray, low: np.ndarray, high: np.ndarray) -> None:
