@@ -145,7 +145,7 @@ def adaptive_avg_pool2d(
 ) -> Float[Array, "*batch channels rows columns"]:
     r"""Average an image down to a given size.
 
-    $$y_{ij} = \operatorname{mean}\{x_{hw} : h \in R_i(H, H_\text{out}),\ w \in R_j(W, W_\text{out})\}
+    $$y_{ij} = \operatorname{mean}\{x_{hw} \mid h \in R_i(H, H_\text{out}),\ w \in R_j(W, W_\text{out})\}
     \qquad R_j(n, m) = \big[\lfloor jn/m \rfloor, \lceil (j+1)n/m \rceil\big)$$
 
     Args:
@@ -176,7 +176,7 @@ def adaptive_max_pool2d(
 ) -> Float[Array, "*pooled"] | tuple[Float[Array, "*pooled"], Int[Array, "*pooled"]]:
     r"""Shrink an image to a given size, keeping the largest pixel of each window.
 
-    $$y_{ij} = \max\{x_{hw} : h \in R_i(H, H_\text{out}),\ w \in R_j(W, W_\text{out})\}
+    $$y_{ij} = \max\{x_{hw} \mid h \in R_i(H, H_\text{out}),\ w \in R_j(W, W_\text{out})\}
     \qquad R_j(n, m) = \big[\lfloor jn/m \rfloor, \lceil (j+1)n/m \rceil\big)$$
 
     Args:

@@ -203,7 +203,7 @@ def batch_norm(
 ) -> Any:
     r"""Give each channel mean 0 and variance 1 across the batch, then scale and shift it.
 
-    $$y_c = \frac{x_c - \operatorname{mean} x_c}{\sqrt{\operatorname{var} x_c + \epsilon}} \, w_c + b_c$$
+    $$y_c = \frac{x_c - \operatorname{mean}(x_c)}{\sqrt{\operatorname{var}(x_c) + \epsilon}} \, w_c + b_c$$
 
     Args:
         input: [batch, channels, ...].
@@ -264,7 +264,7 @@ def instance_norm(
 ) -> Any:
     r"""Give each channel of each image mean 0 and variance 1, then scale and shift it.
 
-    $$y_{nc} = \frac{x_{nc} - \operatorname{mean} x_{nc}}{\sqrt{\operatorname{var} x_{nc} + \epsilon}}
+    $$y_{nc} = \frac{x_{nc} - \operatorname{mean}(x_{nc})}{\sqrt{\operatorname{var}(x_{nc}) + \epsilon}}
     \, w_c + b_c$$
 
     Args:
@@ -318,7 +318,7 @@ def group_norm(
 ) -> Float[Array, "batch channels *pixels"]:
     r"""Give each group of an image's channels mean 0 and variance 1, then scale and shift each channel.
 
-    $$y_{nc} = \frac{x_{nc} - \operatorname{mean} x_{ng}}{\sqrt{\operatorname{var} x_{ng} + \epsilon}}
+    $$y_{nc} = \frac{x_{nc} - \operatorname{mean}(x_{ng})}{\sqrt{\operatorname{var}(x_{ng}) + \epsilon}}
     \, w_c + b_c$$
 
     Args:

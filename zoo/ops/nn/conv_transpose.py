@@ -111,7 +111,7 @@ def conv_transpose1d(
 ) -> Float[Array, "*batch out_channels out_length"]:
     r"""Stamp a filter onto the result for each element of a sequence, which lengthens it.
 
-    $$y_{o,\; si + du - p} \mathrel{+}= \sum_c W_{c,o,u} \, x_{c,i}$$
+    $$y_{o,\; si + du - p} \mathrel{+=} \sum_c W_{c,o,u} \, x_{c,i}$$
 
     Args:
         input: [batch, in_channels, length]. The batch axis may be left out.
@@ -153,7 +153,7 @@ def conv_transpose2d(
 ) -> Float[Array, "*batch out_channels out_height out_width"]:
     r"""Stamp a filter onto the result for each pixel of an image, which enlarges it.
 
-    $$y_{o,\; si + du - p,\; sj + dv - p} \mathrel{+}= \sum_c W_{c,o,u,v} \, x_{c,i,j}$$
+    $$y_{o,\; si + du - p,\; sj + dv - p} \mathrel{+=} \sum_c W_{c,o,u,v} \, x_{c,i,j}$$
 
     Args:
         input: [batch, in_channels, height, width]. The batch axis may be left out.

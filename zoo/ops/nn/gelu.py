@@ -58,7 +58,10 @@ def gelu_slope(x: Array, approximate: str = "none") -> Array:
 def gelu(input: Float[Array, "*shape"], approximate: str = "none") -> Float[Array, "*shape"]:
     r"""The Gaussian error linear unit.
 
-    $$y = x \, \Phi(x) \approx \tfrac{x}{2} \left(1 + \tanh\sqrt{2/\pi}\,(x + 0.044715 x^3)\right)$$
+    $$y = x \, \Phi(x), \qquad
+    \Phi(x) \approx \frac{1 + \tanh\left(\sqrt{2/\pi} \, (x + 0.044715 \, x^3)\right)}{2}$$
+
+    $\Phi$ is the normal distribution function.
 
     Args:
         input: Any shape.

@@ -131,7 +131,7 @@ def max_pool1d(
 ) -> Float[Array, "*batch channels out_length"] | tuple[Array, Int[Array, "..."]]:
     r"""The largest element of each window of a sequence.
 
-    $$y_{i} = \max_{u} \, x_{si + du - p}$$
+    $$y_{i} = \max_{u} x_{si + du - p}$$
 
     A window that holds NaN gives NaN. On a tie, the first element gets the index and the gradient.
 
@@ -173,7 +173,7 @@ def max_pool2d(
 ) -> Float[Array, "*batch channels out_height out_width"] | tuple[Array, Int[Array, "..."]]:
     r"""The largest element of each window of an image.
 
-    $$y_{i,j} = \max_{u,v} \, x_{si + du - p,\; sj + dv - p}$$
+    $$y_{i,j} = \max_{u,v} x_{si + du - p,\; sj + dv - p}$$
 
     A window that holds NaN gives NaN. On a tie, the first element gets the index and the gradient.
 
@@ -216,7 +216,7 @@ def max_pool3d(
 ) -> Float[Array, "*batch channels out_depth out_height out_width"] | tuple[Array, Int[Array, "..."]]:
     r"""The largest element of each window of a volume.
 
-    $$y_{i,j,k} = \max_{u,v,w} \, x_{si + du - p,\; sj + dv - p,\; sk + dw - p}$$
+    $$y_{i,j,k} = \max_{u,v,w} x_{si + du - p,\; sj + dv - p,\; sk + dw - p}$$
 
     A window that holds NaN gives NaN. On a tie, the first element gets the index and the gradient.
 

@@ -170,7 +170,7 @@ def layer_norm(
 ) -> Float[Array, "*shape"]:
     r"""Give each row mean 0 and variance 1, then scale and shift it.
 
-    $$y = \frac{x - \operatorname{mean} x}{\sqrt{\operatorname{var} x + \epsilon}} \, w + b$$
+    $$y = \frac{x - \operatorname{mean}(x)}{\sqrt{\operatorname{var}(x) + \epsilon}} \, w + b$$
 
     Args:
         input: [..., *normalized_shape].

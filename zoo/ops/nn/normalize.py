@@ -137,7 +137,7 @@ def cosine_similarity(
 ) -> Float[Array, "*kept"]:
     r"""The cosine of the angle between two vectors, for each pair along an axis.
 
-    $$y = \frac{x_1 \cdot x_2}{\max(\Vert x_1 \Vert, \epsilon) \, \max(\Vert x_2 \Vert, \epsilon)}$$
+    $$y = \frac{x_1 \cdot x_2}{\max(\Vert x_1 \Vert, \epsilon) \max(\Vert x_2 \Vert, \epsilon)}$$
 
     Args:
         x1: Any shape.

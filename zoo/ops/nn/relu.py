@@ -141,7 +141,7 @@ def _hardswish_backward(dy: Array, x: Array) -> list[Array]:
 def hardswish(input: Float[Array, "*shape"], inplace: bool = False) -> Float[Array, "*shape"]:
     r"""SiLU with a straight ramp in place of the sigmoid, which spares the exponential.
 
-    $$y = x \, \min\left(\max\left(\frac{x + 3}{6}, 0\right), 1\right)$$
+    $$y = x \min\left(\max\left(\frac{x + 3}{6}, 0\right), 1\right)$$
 
     Args:
         input: Any shape. The gradient is 0 at -3, and 1 at 3.

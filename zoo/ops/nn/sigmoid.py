@@ -135,7 +135,7 @@ def _mish_backward(dy: Array, x: Array) -> list[Array]:
 def mish(input: Float[Array, "*shape"], inplace: bool = False) -> Float[Array, "*shape"]:
     r"""A smooth ReLU that dips a little below zero, as SiLU does.
 
-    $$y = x \tanh \log\left(1 + e^x\right)$$
+    $$y = x \tanh\left(\log\left(1 + e^x\right)\right)$$
 
     Args:
         input: Any shape.

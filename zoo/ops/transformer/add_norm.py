@@ -101,7 +101,7 @@ def add_layer_norm(
     r"""Add to the residual stream, and take the layer norm of the sum.
 
     $$s = x + r, \qquad
-    y = \frac{s - \operatorname{mean} s}{\sqrt{\operatorname{var} s + \epsilon}} \, w + b$$
+    y = \frac{s - \operatorname{mean}(s)}{\sqrt{\operatorname{var}(s) + \epsilon}} \, w + b$$
 
     Args:
         input: [..., *normalized_shape].

@@ -259,7 +259,7 @@ def linear_cross_entropy(
 ) -> Float[Array, ""] | Float[Array, "*tokens"]:
     r"""The cross entropy of a linear layer's logits, without holding the logits in memory.
 
-    $$\ell = \operatorname{cross\_entropy}(x W^\top + b, \, t)$$
+    $$\ell = \text{cross_entropy}(x W^\top + b, \, t)$$
 
     Args:
         input: [..., width].

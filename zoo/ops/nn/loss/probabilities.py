@@ -48,7 +48,7 @@ def kl_div(
 ) -> Float[Array, ""] | Float[Array, "*shape"]:
     r"""The Kullback-Leibler divergence of the input's distribution from the target's.
 
-    $$\ell = t \, (\log \, t - x)$$
+    $$\ell = t \, (\log t - x)$$
 
     Args:
         input: Logarithms of probabilities, as from `log_softmax`.
@@ -124,7 +124,7 @@ def binary_cross_entropy_with_logits(
 ) -> Float[Array, ""] | Float[Array, "*shape"]:
     r"""The loss of many yes-or-no answers, each from a logit of its own.
 
-    $$\ell = -w \left( p \, t \, \log \, \sigma(x) + (1 - t) \, \log \, \sigma(-x) \right)$$
+    $$\ell = -w \left( p \, t \log \sigma(x) + (1 - t) \log \sigma(-x) \right)$$
 
     Args:
         input: Logits, in any shape.

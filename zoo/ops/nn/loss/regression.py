@@ -176,8 +176,8 @@ def smooth_l1_loss(
 ) -> Float[Array, ""] | Float[Array, "*shape"]:
     r"""The absolute error, with its corner at 0 rounded off into a parabola.
 
-    $$\ell = \frac{(x - t)^2}{2 \beta} \text{ if } |x - t| < \beta,
-    \text{ and otherwise } |x - t| - \frac{\beta}{2}$$
+    $$\ell = \begin{cases} (x - t)^2 / (2 \beta) & \text{if } |x - t| < \beta \\
+    |x - t| - \beta / 2 & \text{otherwise} \end{cases}$$
 
     Args:
         input: Any shape.

@@ -128,7 +128,7 @@ def linear_attention(
 ) -> Any:
     r"""Causal attention through a state of fixed size, in time and memory proportional to the length.
 
-    $$S \leftarrow e^{g} S, \quad u = \beta \, (v - S^\top k), \quad S \leftarrow S + k u^\top, \quad
+    $$S \leftarrow e^{g} S, \qquad u = \beta \, (v - S^\top k), \qquad S \leftarrow S + k u^\top, \qquad
     o = \text{scale} \cdot S^\top q$$
 
     Those are the steps for each token in turn. Without `beta`, $u = v$.

@@ -215,7 +215,7 @@ def quantized_linear(
 ) -> Float[Array, "*batch out"]:
     r"""A fully connected layer with an 8-bit or 4-bit weight, read one tile at a time.
 
-    $$y = x \, \big(s \, (q - z)\big)^\top + b$$
+    $$y = x \, \left(s \, (q - z)\right)^\top + b$$
 
     The input, the bias and the weight's scales have gradients, so adapters can be trained around it.
 
