@@ -3,27 +3,29 @@
 import inspect
 import itertools
 import re
-import sys
 from pathlib import Path
 from typing import Any
 
 import griffe
 
-import zoo
+from website.kernels import TILES, kernel_tabs
+from website.launches import OPS, ROOT, TEMPLATES, main_launch
 from website.search import findable
+from website.sources import files_of, link_to, write_sources
+from website.teaching import lessons_of, title_of
+from website.tilings import tiling
 from zoo.core.registry import Operator, operators
 from zoo.tools.compiling.chips import CHIPS, DEFAULT_CHIPS
-from zoo.tools.plots import plot_tiles
 
-_SOURCE = "Source { data-search-exclude }"  # or its words would crowd out every other result
+_UNSEARCHED = "{ data-search-exclude }"  # or the words of the code would crowd out every other result
+_LONGEST_SIGNATURE = 80  # on one line
 _CATALOGUE = """# Operators
 
 Where PyTorch has `torch.nn.functional.NAME` or `torch.NAME`, `zoo.NAME` has its arguments, layout and
 results, on JAX or NumPy arrays. `inplace=True` is refused, `axis=` and `keepdims=` are accepted wherever
 `dim=` and `keepdim=` are, and an operator's page lists any other difference. Every operator takes float32,
 bfloat16 and float16, sums in float32, accepts any shape, and works under `jit`, `vmap`, `checkpoint`, `scan`
-and `shard_map`. All but [four for inference](../limits.md) work under `grad`. The examples assume
-`import jax, jax.numpy as jnp, zoo`.
+and `shard_map`. All but [four for inference](../limits.md) work under `grad`.
 """
 
 
@@ -40,7 +42,9 @@ def write_operators(folder: Path) -> list[Any]:
             pages.append(f"{folder.name}/{op.name}.md")
         nav.append({family.capitalize(): pages})
     (folder / "index.md").write_text("\n".join(catalogue) + "\n", encoding="utf-8")
-    return [f"{folder.name}/index.md", *nav]
+    files = {TILES, *OPS.rglob("[!_]*.py"), *TEMPLATES.rglob("[!_]*.py")}
+    sources = write_sources({file for file in files if "cases" not in file.relative_to(ROOT).parts}, folder)
+    return [f"{folder.name}/index.md", *nav, {"Source": sources}]
 
 
 def _page(op: Operator, folder: Path) -> str:
@@ -55,33 +59,46 @@ def _page(op: Operator, folder: Path) -> str:
             rows = [f"| `{p.name}` | {' '.join(p.description.split())} |" for p in value]
             sections["Arguments"] = "\n".join(["| name | meaning |", "|---|---|", *rows])
         elif isinstance(section, griffe.DocstringSectionExamples):
-            sections["Example"] = "\n\n".join(f"```pycon\n{text}\n```" for _, text in value)
+            sections["Example"] = _example("\n".join(text for _, text in value))
         elif isinstance(section, griffe.DocstringSectionAdmonition):
             sections[section.title or "Note"] = value.contents
         else:
             sections[section.kind.value.capitalize()] = "\n\n".join(item.description for item in value)
-    sections |= {"Tiling": _tiling(op, folder), "Targets": _targets(op), _SOURCE: _source(op)}
+    sections |= {
+        f"Kernel {_UNSEARCHED}": kernel_tabs(op),
+        "Tiling": tiling(op, folder),
+        "Targets": _targets(op),
+        f"Source {_UNSEARCHED}": _source(op),
+    }
     body = [f"## {title}\n\n{text}" for title, text in sections.items()]
-    return "\n\n".join([f"# {op.name}", f"```python\n{_signature(op)}\n```", *description, *body]) + "\n"
+    return "\n\n".join([f"# {op.name}", _signature(op), *description, _lessons(op), *body]) + "\n"
 
 
 def _signature(op: Operator) -> str:
-    signature = inspect.signature(op.fn)
-    bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
-    return f"zoo.{op.name}{inspect.Signature(bare)}"
+    parameters = inspect.signature(op.fn).parameters.values()
+    bare = [p.replace(annotation=p.empty) for p in parameters]
+    text = f"zoo.{op.name}{inspect.Signature(bare)}"
+    if len(text) > _LONGEST_SIGNATURE:
+        lines = [str(p) for p in bare]
+        if "*" in text.split(", "):
+            lines.insert([p.kind for p in bare].index(inspect.Parameter.KEYWORD_ONLY), "*")
+        text = "\n".join([f"zoo.{op.name}(", *(f"    {line}," for line in lines), ")"])
+    return f"``` {{ .python .signature }}\n{text}\n```"
 
 
-def _tiling(op: Operator, folder: Path) -> str:
-    case = op.cases.benchmarks[0]
-    explanation = zoo.explain(case.bind(op.fn), *case.shapes(), platform="tpu")
-    launch = max(explanation.launches, key=lambda launch: launch.bytes_moved)
-    plot_tiles(launch).savefig(folder / f"{op.name}.png", dpi=100, bbox_inches="tight")
-    stacked = " The arrays of all the devices are stacked." if case.devices else ""
-    return (
-        f"One step of the forward pass for “{case.name}”, with the tiles chosen for a TPU.{stacked}\n\n"
-        f"![The tiles that one step of {op.name} reads and writes]({op.name}.png)\n\n"
-        f'<div class="output">{explanation._repr_html_()}</div>'
-    )
+def _example(session: str) -> str:
+    """With its imports, so that a copy runs."""
+    modules = {"jax": "jax", "jnp": "jax.numpy as jnp", "zoo": "zoo"}
+    used = [module for name, module in modules.items() if re.search(rf"\b{name}\.", session)]
+    return f"```pycon\n>>> import {', '.join(used)}\n{session}\n```"
+
+
+def _lessons(op: Operator) -> str:
+    links = [
+        f"[{title_of(notebook)}](../{notebook.relative_to(ROOT).with_suffix('.md').as_posix()})"
+        for notebook in lessons_of(op)
+    ]
+    return f"**Lesson{'s' * (len(links) > 1)}:** {' · '.join(links)}\n{{ .taught data-search-exclude }}"
 
 
 def _targets(op: Operator) -> str:
@@ -100,18 +117,6 @@ def _targets(op: Operator) -> str:
 
 
 def _source(op: Operator) -> str:
-    """The operator's file, then those that it uses from zoo/ops and zoo/templates, folded."""
-    root = Path(zoo.__file__).parent.parent
-    modules = [sys.modules[inspect.unwrap(op.fn).__module__]]
-    for module in modules:  # which grows, so that what these use is found too
-        if module.__name__.startswith("zoo.ops."):
-            for used in filter(None, map(inspect.getmodule, vars(module).values())):
-                if re.match(r"zoo\.(ops|templates)\.(?!.*cases)", used.__name__) and used not in modules:
-                    modules.append(used)
-    files = [Path(inspect.getfile(module)) for module in modules]
-    return "\n\n".join(
-        f'<details markdown="1"{" open" * (file == files[0])}>'
-        f"<summary>{file.relative_to(root).as_posix()}</summary>\n\n"
-        f"````python\n{file.read_text(encoding='utf-8')}````\n\n</details>"
-        for file in files
-    )
+    own, *used = dict.fromkeys([*files_of(op), main_launch(op.name)[0].file])
+    uses = f" It uses {', '.join(map(link_to, sorted(used)))}." if used else ""
+    return f"The operator and its reference are in {link_to(own)}.{uses}"

@@ -2,13 +2,13 @@
 
 import dataclasses
 import functools
-import inspect
 import json
 import re
 from pathlib import Path
 
-from website.launches import ROOT, kernel_file, main_launch
-from zoo.core.registry import Operator, operators
+from website.launches import OPS, ROOT, main_launch
+from website.sources import own_file
+from zoo.core.registry import Operator, find, operators
 
 _GRIDS = "refs-grids-and-blockspecs"  # the lesson that every kernel builds on
 
@@ -22,17 +22,8 @@ class _Lesson:
 
 
 def lessons_of(op: Operator) -> list[Path]:
-    """The notebooks that teach an operator, in the course's order. There is always one.
-
-    They are the lessons of its file, its kernel and its family. Failing that, they are those that call it.
-    """
-    lessons, files = _lessons(), {_own_file(op), kernel_file(main_launch(op.name)[0])}
-    found = (
-        [lesson for lesson in lessons if files & lesson.files or _teaches_family(lesson, op.family)]
-        or [lesson for lesson in lessons if re.search(rf"\b(zoo|ops)\.{op.name}\b", lesson.text)]
-        or [lesson for lesson in lessons if lesson.notebook.stem.endswith(_GRIDS)]
-    )
-    return [lesson.notebook for lesson in found]
+    """The notebooks that teach an operator, in the course's order. There is always one."""
+    return _notebooks_of(op.name)
 
 
 def operators_of(notebook: Path) -> list[Operator]:
@@ -46,15 +37,33 @@ def title_of(notebook: Path) -> str:
 
 
 @functools.cache
-def _teaches_family(lesson: _Lesson, family: str) -> bool:
-    """Whether its title has the family, or it names each of the family's files that any lesson names."""
-    named = {file for other in _lessons() for file in other.files}
-    files = {_own_file(op) for op in operators() if op.family == family} & named
-    return family in lesson.title.lower() or (bool(files) and files <= lesson.files)
+def _notebooks_of(name: str) -> list[Path]:
+    op, lessons = find(name), _lessons()
+    family = [other for other in operators() if other.family == op.family]
+    kernel_file = main_launch(name)[0].file
+    # Its own file, and its kernels' (flash.py, flash_backward.py) unless those are another operator's.
+    kernel_files = {
+        file for file in kernel_file.parent.glob(f"{kernel_file.stem}*.py") if OPS in file.parents
+    }
+    files = {own_file(op)} | (kernel_files - {own_file(other) for other in operators()})
+    of_kernel = [lesson for lesson in lessons if kernel_file in lesson.files]
+    found = (
+        [lesson for lesson in lessons if files & lesson.files]
+        or [lesson for lesson in lessons if _teaches_family(lesson, family)]
+        or of_kernel
+        or [lesson for lesson in lessons if re.search(rf"\b(zoo|ops)\.{name}\b", lesson.text)]
+        or [lesson for lesson in lessons if lesson.notebook.stem.endswith(_GRIDS)]
+    )
+    if all(main_launch(other.name)[0].file == kernel_file for other in family):  # as matmul and linear do
+        found += of_kernel
+    return sorted({lesson.notebook for lesson in found})
 
 
-def _own_file(op: Operator) -> Path:
-    return Path(inspect.getfile(inspect.unwrap(op.fn)))
+def _teaches_family(lesson: _Lesson, family: list[Operator]) -> bool:
+    """Whether its title has the family, or it names most of the family's operators that any lesson names."""
+    named = [op for op in family if any(own_file(op) in other.files for other in _lessons())]
+    here = [op for op in named if own_file(op) in lesson.files]
+    return family[0].family in lesson.title.lower() or 2 * len(here) > len(named)
 
 
 @functools.cache
