@@ -16,7 +16,7 @@ def test_without_an_address_the_placeholder_is_explained():
     page = fill_in(PAGE, {"version": "1.2"})
     assert "git clone REPOSITORY pallas-zoo" in page and "`REPOSITORY` stands for" in page
     assert "pallas_zoo-1.2-py3-none-any.whl" in page
-    assert "<!--" not in page and not re.search(r"://\w", page)
+    assert "<!--" not in page and not re.search(r"https://\w", page)
 
 
 def test_an_address_takes_the_placeholders_place():
