@@ -109,6 +109,10 @@ def _output(output: Any, picture: Path, alts: Iterator[str]) -> str:
         picture.write_bytes(base64.b64decode(data["image/png"]))
         escaped = re.sub(r"[\\`*_\[\]]", r"\\\g<0>", alt)
         return f"![{escaped}]({picture.name})"
+    if data.get("text/html", "").startswith(
+        '<div class="highlight"'
+    ):  # `zoo.source`, in a notebook's colours
+        return _fenced(data["text/plain"], "{ .python .output }")
     if "text/html" in data:
         return f'<section class="output" data-search-exclude>{data["text/html"]}</section>'
     if "text/markdown" in data:

@@ -21,7 +21,7 @@ SURVEY = """() => {
         unfolded,
         solutions: all("> details").filter(x => x.innerText.startsWith("Solution"))
             .map(x => [x.querySelector("summary").innerText, x.querySelector("code").textContent]),
-        scrolling: all("pre > code").filter(x => x.scrollWidth > x.clientWidth).map(x => x.textContent),
+        scrolling: all("pre, pre > code").filter(x => x.scrollWidth > x.clientWidth).map(x => x.innerText),
         widest_prose: Math.max(...all("> p:not(:has(img))").map(p => p.offsetWidth)),
         alts: all("img[src$='.png']").map(image => image.alt),
     };
