@@ -22,20 +22,20 @@ def needed(share, goal):
     return rank if rank >= 1 else None
 
 
-def layer_kernel(line_ref, tall_ref, wide_ref, out_ref, *, width):
+def layer_kernel(flat_ref, tall_ref, wide_ref, out_ref, *, width):
     length = out_ref.shape[1]
-    rows = jnp.concatenate([line_ref[:, t * width : t * width + length + 2] for t in range(3)])
+    rows = jnp.concatenate([flat_ref[:, t * width : t * width + length + 2] for t in range(3)])
     middle = tall_ref[...] @ jnp.maximum(rows, 0)
     out = wide_ref[...] @ jnp.concatenate([middle[:, t : t + length] for t in range(3)])
     centre = width + 1
-    out_ref[...] = line_ref[:, centre : centre + length] + out
+    out_ref[...] = flat_ref[:, centre : centre + length] + out
 
 
 def _launch_layer(kernel):
     def layer(x, tall, wide):
         images, channels, height, width = x.shape
         size, tile, halo = images * height * width, 128, 128
-        line = jnp.pad(x.swapaxes(0, 1).reshape(channels, size), [(0, 0), (0, -size % tile + halo)])
+        flat = jnp.pad(x.swapaxes(0, 1).reshape(channels, size), [(0, 0), (0, -size % tile + halo)])
         weights = [w.swapaxes(0, 1).reshape(w.shape[1], -1) for w in (tall, wide)]
         out = zoo.pallas_call(
             functools.partial(kernel, width=width),
@@ -46,7 +46,7 @@ def _launch_layer(kernel):
                 *(pl.BlockSpec(w.shape, lambda i: (0, 0)) for w in weights),
             ],
             out_specs=pl.BlockSpec((channels, tile), lambda i: (0, i)),
-        )(line, *weights)
+        )(flat, *weights)
         return out.reshape(channels, images, height, width).swapaxes(0, 1)[:, :, :-2, :-2]
 
     return layer
@@ -57,34 +57,34 @@ def _layer(x, tall, wide):
     return x[:, :, 1:-1, 1:-1] + lax.conv(jax.nn.relu(x), weight, (1, 1), "VALID")
 
 
-def taps_gradient(d_out, line, distance):
-    (outputs, places), inputs = d_out.shape, len(line)
+def taps_gradient(d_out, flat, distance):
+    (outputs, places), inputs = d_out.shape, len(flat)
     tile, halo = 2048, pl.cdiv(2 * distance, 128) * 128
 
-    def kernel(d_out_ref, line_ref, out_ref):
+    def kernel(d_out_ref, flat_ref, out_ref):
         @pl.when(pl.program_id(0) == 0)
         def _():
             out_ref[...] = jnp.zeros(out_ref.shape, out_ref.dtype)
 
         for t in range(3):
-            out_ref[t] += d_out_ref[...] @ line_ref[:, t * distance : t * distance + tile].T
+            out_ref[t] += d_out_ref[...] @ flat_ref[:, t * distance : t * distance + tile].T
 
     more = -places % tile
     return zoo.pallas_call(
         kernel,
-        jax.ShapeDtypeStruct((3, outputs, inputs), line.dtype),
+        jax.ShapeDtypeStruct((3, outputs, inputs), flat.dtype),
         grid=(pl.cdiv(places, tile),),
         in_specs=[
             pl.BlockSpec((outputs, tile), lambda i: (0, i)),
             pl.BlockSpec((pl.Element(inputs), pl.Element(tile + halo)), lambda i: (0, i * tile)),
         ],
         out_specs=pl.BlockSpec((3, outputs, inputs), lambda i: (0, 0, 0)),
-    )(jnp.pad(d_out, [(0, 0), (0, more)]), jnp.pad(line, [(0, 0), (0, more + halo)]))
+    )(jnp.pad(d_out, [(0, 0), (0, more)]), jnp.pad(flat, [(0, 0), (0, more + halo)]))
 
 
-def _taps_gradient(d_out, line, distance):
-    padded = jnp.pad(line, [(0, 0), (0, 2 * distance)])
-    return jnp.stack([d_out @ padded[:, t * distance :][:, : line.shape[1]].T for t in range(3)])
+def _taps_gradient(d_out, flat, distance):
+    padded = jnp.pad(flat, [(0, 0), (0, 2 * distance)])
+    return jnp.stack([d_out @ padded[:, t * distance :][:, : flat.shape[1]].T for t in range(3)])
 
 
 def _sums_taps(places, distance, advice):
@@ -101,13 +101,13 @@ def _slow_layer(x, tall, wide):
     images, channels, height, width = x.shape
     size, tile, halo = images * height * width, 1024, 2 * width + 2
 
-    def kernel(line_ref, tall_ref, wide_ref, out_ref):
-        stacked = jnp.concatenate([line_ref[:, t * width : t * width + tile + 2] for t in range(3)])
+    def kernel(flat_ref, tall_ref, wide_ref, out_ref):
+        stacked = jnp.concatenate([flat_ref[:, t * width : t * width + tile + 2] for t in range(3)])
         middle = tall_ref[...] @ stacked
         out_ref[...] = wide_ref[...] @ jnp.concatenate([middle[:, t : t + tile] for t in range(3)])
 
     weights = [w.swapaxes(0, 1).reshape(w.shape[1], -1) for w in (tall, wide)]
-    line = jnp.maximum(x, 0).swapaxes(0, 1).reshape(channels, size)
+    flat = jnp.maximum(x, 0).swapaxes(0, 1).reshape(channels, size)
     out = zoo.pallas_call(
         kernel,
         jax.ShapeDtypeStruct((channels, size), x.dtype),
@@ -117,7 +117,7 @@ def _slow_layer(x, tall, wide):
             *(pl.BlockSpec(w.shape, lambda i: (0, 0)) for w in weights),
         ],
         out_specs=pl.BlockSpec((channels, tile), lambda i: (0, i)),
-    )(jnp.pad(line, [(0, 0), (0, -size % tile + halo)]), *weights)
+    )(jnp.pad(flat, [(0, 0), (0, -size % tile + halo)]), *weights)
     out = out.reshape(channels, images, height, width).swapaxes(0, 1)
     return x[:, :, 1:-1, 1:-1] + out[:, :, :-2, :-2]
 
@@ -276,7 +276,7 @@ EXERCISES = {
     "30.3": Exercise(
         solution=[taps_gradient],
         why="Forward, the places are independent. Here they are what is summed, so the output stays on the "
-        "chip while both lines pass by once. The zeros add nothing to a sum, so they need no mask.",
+        "chip while both arrays pass by once. The zeros add nothing to a sum, so they need no mask.",
         checks=[
             given(is_own_kernel(_LINES), 134),
             _sums_taps(100, 1, "Zero the output at the first step, and pad both arrays with zeros."),
