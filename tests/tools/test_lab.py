@@ -57,7 +57,8 @@ def test_a_copy_has_the_cells_and_none_of_their_outputs(folder):
             copy, original = (nbformat.read(x / name, as_version=4) for x in (folder, lab.originals()))
             nbformat.validate(copy)
             assert [(x.source, x.metadata) for x in copy.cells] == [
-                (x.source, x.metadata) for x in original.cells
+                (x.source, {key: x.metadata[key] for key in x.metadata if key != "alt"})
+                for x in original.cells
             ]
             assert not any(x.get("outputs") or x.get("execution_count") for x in copy.cells)
 

@@ -96,6 +96,7 @@ def _without_outputs(content: bytes) -> bytes:
     for cell in notebook["cells"]:
         if cell["cell_type"] == "code":
             cell.update(outputs=[], execution_count=None)
+            cell["metadata"].pop("alt", None)  # the descriptions of its plots
     return (json.dumps(notebook, indent=1, ensure_ascii=False) + "\n").encode()
 
 
