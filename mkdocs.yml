@@ -7,6 +7,8 @@ site_description: Learn how neural-network kernels work, then use them.
 
 theme:
   name: material
+  logo: images/logo.svg
+  favicon: images/logo.svg
   font: false
   features: [content.code.copy, navigation.footer, navigation.indexes, navigation.tabs, search.highlight]
   palette:
