@@ -25,8 +25,8 @@ def write_sources(files: set[Path], folder: Path) -> list[Any]:
         )
         parts = [
             "---\nsearch: {exclude: true}\n---",
-            f"# {file.relative_to(ROOT).as_posix()}",
-            f"Used by {users}." if users else "",
+            f"# {file.name}",
+            f"In `{file.parent.relative_to(ROOT).as_posix()}/`." + (f" Used by {users}." if users else ""),
             fenced(file.read_text(encoding="utf-8"), "source"),
         ]
         page.write_text("\n\n".join(parts) + "\n", encoding="utf-8")
