@@ -44,7 +44,7 @@ class Timing:
     flops: int
 
 
-def bench_case(op: Operator, case: Case, *, rounds: int) -> Timing:
+def bench_case(op: Operator, case: Case, *, rounds: int = 9) -> Timing:
     """Time an operator's forward pass against its peer or its reference, both under `jax.jit`."""
     arrays = case.arrays()
     ours, theirs = jax.jit(case.bind(op.fn)), jax.jit(case.bind(op.peer or op.reference))

@@ -113,7 +113,7 @@ def compare_functions(
     return Report(comparisons)
 
 
-def output_gradient(shape: Sequence[int], number: int) -> np.ndarray:
+def output_gradient(shape: Sequence[int], number: int = 0) -> np.ndarray:
     """The gradient that a check feeds into output `number`: random, and exact in every float type."""
     return np.round(np.random.default_rng(number).standard_normal(shape) * 16).clip(-64, 64) / 16
 

@@ -45,7 +45,7 @@ def _read(
     return decoder.logits(config, Layers(), params, x)[0, 0], [own.cache for own in layers]
 
 
-def sample(folder: Path, opening: list[int], length: int, seed: int, ends: Collection[int]) -> str:
+def sample(folder: Path, opening: list[int], length: int, seed: int, ends: Collection[int] = ()) -> str:
     """So many more tokens, or up to one of `ends`. With a full context, it goes on from the latter half."""
     checkpoint, random = Checkpoint(folder), np.random.default_rng(seed)
     config = decoder.read_config(checkpoint)
