@@ -151,7 +151,7 @@ def _probe(array: Array, tile: tuple[int, int] = _TILE) -> ShapeDtypeStruct:
 
 
 def _common_shape(call: Binding) -> tuple[int, ...]:
-    return arguments.broadcast(**{name: x.shape for name, x in call.arrays.items()})
+    return arguments.broadcast(what="The shapes of", **{name: x.shape for name, x in call.arrays.items()})
 
 
 def _check_factors(call: Binding) -> None:
