@@ -2,6 +2,8 @@
 
 import functools
 import importlib.util
+import sys
+import types
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +13,7 @@ from jax.experimental import pallas as pl
 
 import zoo
 from tests.backends import random_kernels
-from tests.backends.gpu.kernels import from_lesson, shaped, whole_numbers
+from tests.backends.gpu.kernels import from_lesson, routine_of, shaped, whole_numbers
 from zoo.backends import internals
 from zoo.backends.gpu import fallback, interpreter, launch
 from zoo.core import registry
@@ -62,6 +64,25 @@ def lesson_calls():
 def test_the_lessons_kernels_lower(name, route):
     text = lowered(*lesson_calls()[name])
     assert "triton" in text and ("output_operand_alias<" in text) == (name == "aliased")
+
+
+@pytest.mark.triton
+def test_jax_triton_gets_aliased_results_last(monkeypatch):
+    """Otherwise, on a real GPU, a later output or a workspace is written over the aliased array."""
+
+    def kernel(x_ref, same_ref, sum_ref):
+        sum_ref[...] = x_ref[...].sum(keepdims=True)
+        same_ref[...] = x_ref[...] + 1
+
+    def triton_call(x, *, out_type, input_output_aliases, **_):
+        assert input_output_aliases == {0: len(out_type) - 1}
+        return [jnp.zeros(y.shape, y.dtype) for y in out_type]
+
+    monkeypatch.setitem(sys.modules, "jax_triton", types.SimpleNamespace(triton_call=triton_call))
+    monkeypatch.setattr(launch, "has_jax_triton", lambda: True)
+    call = zoo.pallas_call(kernel, [shaped(8), shaped(1)], input_output_aliases={0: 0})
+    routine = routine_of(call, shaped(8))
+    assert [y.shape for y in launch.run(routine, jnp.ones(8))] == [(8,), (1,)]
 
 
 def test_a_huge_array_lowers(route):

@@ -51,20 +51,23 @@ def run(routine: Routine, *args: Array) -> list[Array]:
     kernel, wishes = _load(*source.kernel(routine)), resources.wishes(routine, capability)
     if capability and len(wishes["stages"]) > 1:
         options["num_stages"] = build.fitted(kernel, **wishes).metadata.num_stages
+    # jax-triton gives the kernel's last arguments the buffers of the first results, even of aliased ones.
+    results = sorted(routine.results, key=lambda x: x in routine.inputs)
+    aliases = {routine.inputs.index(x): n for n, x in enumerate(results) if x in routine.inputs}
     with warnings.catch_warnings():  # what replaces this argument cannot be used inside a lowering rule
         warnings.filterwarnings("ignore", "input_output_aliases is deprecated")
-        results = jax_triton.triton_call(
+        arrays = jax_triton.triton_call(
             *args,
             kernel=kernel,
-            out_type=[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in routine.results],
+            out_type=[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in results],
             grid=routine.programs,
             name=routine.name,
-            input_output_aliases=routine.aliases,
+            input_output_aliases=aliases,
             compute_capability=capability,
             backend_options=build.OPTIONS,
             **options,
         )
-    return results[: len(routine.outputs)]
+    return [arrays[results.index(x)] for x in routine.outputs]
 
 
 def _capability() -> int:
