@@ -34,7 +34,7 @@ def _is_marked(params: dict[str, Any]) -> bool:
 
 
 def _jvp(primals: Any, tangents: Any, **params: Any) -> Any:
-    if _is_marked(params) and jax.__version_info__ < (0, 11):
+    if _is_marked(params) and jax.__version_info__ < (0, 12):
         # Pallas gives every operand a tangent's BlockSpec, and fails only when the result is compiled.
         floats = all(jnp.issubdtype(aval.dtype, jnp.inexact) for aval in params["out_avals"])
         if not floats or any(isinstance(tangent, ad.Zero) for tangent in tangents):
