@@ -214,6 +214,11 @@ def test_doctor_says_how_to_mend_mismatches():
     assert ".[lessons]" in findings["lessons extra"].fix
 
 
+def test_doctor_notices_a_clone_that_is_not_installed():
+    *_, finding = doctor.version_findings({"jax": "0.10.2"})
+    assert (finding.subject, finding.status) == ("pallas-zoo", "problem") and "pip install ." in finding.fix
+
+
 def test_a_missing_extra_is_named():
     with pytest.raises(MissingExtraError, match=r'pip install "\.\[lessons\]"'):
         require("lessons", "json", "a_module_that_is_not_installed")

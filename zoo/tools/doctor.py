@@ -64,6 +64,9 @@ def diagnose() -> Diagnosis:
 def version_findings(installed: Mapping[str, str]) -> Iterator[Finding]:
     """What follows from the installed packages' versions alone."""
     yield Finding("Python", platform.python_version())
+    if "pallas-zoo" not in installed:  # it was imported from a clone
+        yield Finding("pallas-zoo", "not installed", "problem", "In its folder, run: pip install .")
+        return
     yield Finding("pallas-zoo", installed["pallas-zoo"])
     requirements = [Requirement(text) for text in importlib.metadata.requires("pallas-zoo") or ()]
     (supported,) = (r for r in requirements if r.name == "jax")
