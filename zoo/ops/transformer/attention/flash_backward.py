@@ -4,9 +4,10 @@ Each tile of probabilities P is computed again from the saved peak and total. Th
 
     dV = Pᵀ dO        dS = P (dO Vᵀ − δ)        dQ = dS K        dK = dSᵀ Q
 
-where δ = Σ dO O is one number for each query. dK and dV sum over queries, but dQ sums over keys. If all of a
-head's dQ fits on the chip, one kernel adds to all three, and the heads run side by side. Otherwise dQ has a
-kernel of its own, which computes P and dS once more. An additive mask gets another.
+where δ = Σ dO O is one number for each query, which a small kernel computes first. dK and dV sum over
+queries, but dQ sums over keys. If all of a head's dQ fits on the chip, one kernel adds to all three, and the
+heads run side by side. Otherwise dQ has a kernel of its own, which computes P and dS once more. An additive
+mask gets another.
 """
 
 import functools
@@ -23,10 +24,11 @@ from jax.experimental.pallas import tpu as pltpu
 from zoo.core.call import pallas_call, tiled
 from zoo.core.operands import is_float, like
 from zoo.core.target import Target
-from zoo.core.tiles import dot, load, store, widen
+from zoo.core.tiles import dot, load, store
 from zoo.ops.transformer.attention.flash import finite, flash_forward, nearest, reciprocal, tile_scores
 from zoo.ops.transformer.attention.scores import Masks, Options, Position, Scalars, Scores
 from zoo.templates.broadcasting import broadcast_spec
+from zoo.templates.rows import Row, map_rows
 
 
 class Inputs(NamedTuple):
@@ -36,11 +38,10 @@ class Inputs(NamedTuple):
     k: Any
     v: Any
     masks: Masks
-    out: Any
     peak: Any
     total: Any
     d_out: Any
-    d_lse: Any
+    delta: Any
 
 
 class _Tiles(NamedTuple):
@@ -54,17 +55,26 @@ class _Tiles(NamedTuple):
     ds: Array
 
 
+def delta_of(out: Array, d_out: Array, d_lse: Array) -> Array:
+    """δ, less the gradient of log-sum-exp, whose derivative with respect to a score is P too."""
+
+    def delta(row: Row, out: Array, d_out: Array, d_lse: Array) -> Array:
+        return row.sum(d_out * out) - d_lse
+
+    name = "attention_backward_delta"
+    return map_rows(delta, out, d_out, d_lse, axes=[out.ndim - 1], outputs=[like(d_lse)], name=name)[0]
+
+
 def _recompute(scores: Scores, scalars: Scalars, refs: Inputs, at: Position) -> _Tiles:
     q, d_out = (scores.load_queries(ref, at) for ref in (refs.q, refs.d_out))
     k, v = (scores.load_keys(ref, scalars, at) for ref in (refs.k, refs.v))
-    out, peak, total, d_lse = (
-        scores.queries.mask(load(ref), at.i, 0) for ref in (refs.out, refs.peak, refs.total, refs.d_lse)
+    peak, total, delta = (
+        scores.queries.mask(load(ref), at.i, 0) for ref in (refs.peak, refs.total, refs.delta)
     )
     s, slope = scores.tile(q, k, scalars, refs.masks, at)
     p = jnp.exp(s - finite(peak)) * reciprocal(total)
     dp = scores.drop(dot(d_out, v, transpose_b=True), scalars, refs.masks, at)
-    delta = (widen(d_out) * out).sum(axis=1, keepdims=True)
-    ds = p * (dp - delta + d_lse)  # the derivative of log-sum-exp with respect to a score is P too
+    ds = p * (dp - delta)
     dropped = scores.drop(p, scalars, refs.masks, at)
     return _Tiles(q, k, d_out, dropped.astype(q.dtype), (ds * slope).astype(q.dtype), ds)
 
@@ -251,8 +261,9 @@ def _saving(options: Options, q: Array, k: Array, v: Array, masks: Masks, scalar
 
 
 def _backward(options: Options, saved: Any, gradients: tuple[Array, Array]) -> tuple[Any, ...]:
-    scalars, arrays = saved
-    return *flash_backward(options, scalars, Inputs._make((*arrays, *gradients))), None
+    (scalars, (q, k, v, masks, out, peak, total)), (d_out, d_lse) = saved, gradients
+    inputs = Inputs(q, k, v, masks, peak, total, d_out, delta_of(out, d_out, d_lse))
+    return *flash_backward(options, scalars, inputs), None
 
 
 flash_attention.defvjp(_saving, _backward)

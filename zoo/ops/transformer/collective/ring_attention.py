@@ -24,7 +24,7 @@ from zoo.core.jit import jitted
 from zoo.core.operands import like
 from zoo.core.registry import operator
 from zoo.ops.transformer.attention.flash import flash_forward
-from zoo.ops.transformer.attention.flash_backward import Inputs, flash_backward
+from zoo.ops.transformer.attention.flash_backward import Inputs, delta_of, flash_backward
 from zoo.ops.transformer.attention.scaled_dot_product import (
     Reach,
     attention_reference,
@@ -104,11 +104,12 @@ def _forward(ring: Ring, options: Options, q: Array, k: Array, v: Array, masks: 
 
 def _backward(ring: Ring, options: Options, saved: Any, d_out: Array) -> tuple[Array | None, ...]:
     q, k, v, own_masks, out, lse = saved
+    delta = delta_of(out, d_out, jnp.zeros_like(lse))
 
     def visit(source: Array, block: Block, sums: list[Array]) -> list[Array]:
         masks, scalars = _meeting(ring, own_masks, source, block)
         # With the whole row's lse as the peak and 1 as the total, a block's probabilities are the final ones.
-        inputs = Inputs(q, *block[:2], masks, out, lse, jnp.ones_like(lse), d_out, jnp.zeros_like(lse))
+        inputs = Inputs(q, *block[:2], masks, lse, jnp.ones_like(lse), d_out, delta)
         dq, *behind = sums
         pairs = zip([dq, *ring.send(behind)], flash_backward(options, scalars, inputs)[:3], strict=True)
         return [add(total, term, name="ring_attention_backward_add") for total, term in pairs]
