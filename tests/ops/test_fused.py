@@ -131,3 +131,14 @@ def test_bad_arguments_of_the_loss(changes, error, message):
 def test_bad_arguments(name, args, error, message):
     with pytest.raises(error, match=message):
         getattr(zoo, name)(*args)
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_the_fused_loss_keeps_small_gradients_where_a_gpu_multiplies_in_16_bits(dtype):
+    """Only the first class is a target, so the others' gradients are sums of terms of about 4e-9."""
+    x = jnp.asarray(100 + np.random.default_rng(0).standard_normal((256, 8)), dtype)
+    w, target = jnp.zeros((1024, 8), dtype), jnp.zeros(256, jnp.int32)
+    with emulated("gpu").pinned():
+        dw = jax.grad(lambda w: zoo.linear_cross_entropy(x, w, target) / 1024)(w)
+    expected = np.asarray(x, np.float64).mean(axis=0) / 1024**2
+    np.testing.assert_allclose(np.asarray(dw[1:], np.float64), np.tile(expected, (1023, 1)), rtol=2**-7)

@@ -47,8 +47,6 @@ from zoo.templates.gemm import multiply_tiles
 from zoo.templates.reduce import sum_like
 from zoo.templates.rows import Row, map_rows
 
-_CLASSES_PER_CHUNK = 2048
-
 
 def linear_cross_entropy_reference(
     input: Array,
@@ -149,8 +147,10 @@ def _token_losses(
 def _gradients(target: Target, loss: Loss, saved: Any, dy: Array) -> tuple[Array, Array, Array]:
     x, w, bias, weight, labels, *statistics = saved
     name = "linear_cross_entropy_backward"
-    chunks = pl.cdiv(loss.classes, target.max_tile or _CLASSES_PER_CHUNK)
+    chunks = pl.cdiv(loss.classes, target.max_tile or target.pick(cpu=2048, tpu=2048, gpu=8192))
     size = min(128 * pl.cdiv(loss.classes, 128 * chunks), target.max_tile or loss.classes, loss.classes)
+    # A probability over the number of tokens is too small for float16, but bfloat16 has the range.
+    dz_type = jnp.bfloat16 if target.factor_type(x.dtype) == jnp.bfloat16 else jnp.float32
 
     def logit_gradient(product: Array, bias: Array, weight: Array, index: Array, *by_token: Array) -> Array:
         labels, dy, top, log_sum, mass = by_token
@@ -166,11 +166,10 @@ def _gradients(target: Target, loss: Loss, saved: Any, dy: Array) -> tuple[Array
         w_part, *by_class = (lax.dynamic_slice_in_dim(a, start, size) for a in (w, bias, weight))
         extras = *by_class, jnp.where(index < first, -1, index), labels, dy, *statistics
 
-        # dz stays float32: a probability over the number of tokens is too small for float16.
         dz = multiply_tiles(
-            x, w_part, *extras, transpose_b=True, epilogue=logit_gradient, dtype=jnp.float32, name=name
+            x, w_part, *extras, transpose_b=True, epilogue=logit_gradient, dtype=dz_type, name=name
         )
-        dx = multiply_tiles(dz, w_part, dx, epilogue=jnp.add, name=f"{name}_input")
+        dx = multiply_tiles(dz, w_part, dx, epilogue=jnp.add, dtype=dx.dtype, name=f"{name}_input")
         dw_part = multiply_tiles(dz, x, transpose_a=True, dtype=w.dtype, name=f"{name}_weight")
         db_part = sum_like(by_class[0], lambda dz: dz, dz, name=f"{name}_bias")
         put = functools.partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
