@@ -35,7 +35,7 @@ class Rules(NamedTuple):
 RULES = {
     "cpu": Rules(register=(1, 16), shortest=1, largest=2**18, programs=16, least_work=2**18),
     "tpu": Rules(register=(8, 128), shortest=128, largest=2**17, programs=1, least_work=1),
-    "gpu": Rules(register=(1, 16), shortest=16, largest=2**14, programs=128, least_work=2**14),
+    "gpu": Rules(register=(1, 16), shortest=16, largest=2**14, programs=512, least_work=2**14),
 }
 
 
