@@ -65,7 +65,7 @@ CALLS = {
 def eager_to_split(monkeypatch):
     """Even a small sum is split, into about 6 parts."""
     for name, rules in target.RULES.items():
-        monkeypatch.setitem(target.RULES, name, rules._replace(least_work=1, programs=5))
+        monkeypatch.setitem(target.RULES, name, rules._replace(least_work=1, programs=5, products=5))
     jax.clear_caches()
     yield
     jax.clear_caches()

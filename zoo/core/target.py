@@ -28,14 +28,15 @@ class Rules(NamedTuple):
     shortest: int  # a length that suits every axis of a block, and so the least that `max_tile` can mean
     largest: int  # the most elements that a tile may have in order to hold an axis whole
     programs: int  # a grid with this many independent positions keeps all of the processor busy
+    products: int  # the same for a matrix product, whose programs take more room on a GPU
     least_work: int  # the fewest elements that are worth a program of their own
 
 
 # A CPU's `programs` is fixed, and not its number of cores, so that every machine adds up in the same order.
 RULES = {
-    "cpu": Rules(register=(1, 16), shortest=1, largest=2**18, programs=16, least_work=2**18),
-    "tpu": Rules(register=(8, 128), shortest=128, largest=2**17, programs=1, least_work=1),
-    "gpu": Rules(register=(1, 16), shortest=16, largest=2**14, programs=512, least_work=2**14),
+    "cpu": Rules(register=(1, 16), shortest=1, largest=2**18, programs=16, products=16, least_work=2**18),
+    "tpu": Rules(register=(8, 128), shortest=128, largest=2**17, programs=1, products=1, least_work=1),
+    "gpu": Rules(register=(1, 16), shortest=16, largest=2**14, programs=512, products=128, least_work=2**14),
 }
 
 
@@ -139,16 +140,18 @@ class Target:
             tile = max(pl.next_power_of_2(tile), RULES["gpu"].shortest if matrix else 1)
         return Axis(size, tile)
 
-    def parts(self, steps: int, *, programs: int, elements: int) -> Parts:
+    def parts(self, steps: int, *, programs: int, elements: int, matrix: bool = False) -> Parts:
         """Split a reduction if its grid would otherwise leave most of the processor idle.
 
         Args:
             steps: The number of steps that add to each output tile.
             programs: The number of output tiles.
             elements: How many elements a step reads.
+            matrix: Whether a step is a product of large tiles.
         """
         rules = RULES[self.platform]
-        useful = pl.cdiv(2 * rules.programs, programs) if 0 < programs < rules.programs else 1
+        enough = rules.products if matrix else rules.programs
+        useful = pl.cdiv(2 * enough, programs) if 0 < programs < enough else 1
         count = max(1, min(useful, steps * elements // rules.least_work))
         return Parts(steps, _even_tile(steps, pl.cdiv(steps, count), vectors=False) if count > 1 else steps)
 

@@ -74,8 +74,7 @@ def multiply_tiles(
         return dot(a_tile, b_tile, transpose_a=transpose_a, transpose_b=transpose_b)
 
     tile_count, loaded = math.prod(stack) * m.count * n.count, (m.tile + n.tile) * k.tile
-    # On a GPU, one such program takes the room of about four of a reduction's.
-    parts = target.parts(k.count, programs=tile_count * target.pick(cpu=1, tpu=1, gpu=4), elements=loaded)
+    parts = target.parts(k.count, programs=tile_count, elements=loaded, matrix=True)
     if parts.count > 1:  # too few output tiles to keep the processor busy
         partial = for_each_matrix(_split_k(product, [a_spec, b_spec], m, n, parts, name), a, b)
         return _add_up(partial, extras, epilogue, dtype, name)
