@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import torch
 import torch.nn.functional as F
 
@@ -63,12 +62,12 @@ CALLS = [
 ]
 
 
-def prepare(call: Call, *, backward: bool, device: str = "cuda") -> Race:
-    if device == "cuda" and not torch.cuda.is_available():
+def prepare(call: Call, *, backward: bool) -> Race:
+    if not torch.cuda.is_available():
         raise ValueError("JAX has a GPU, but this PyTorch has none. Install a build of PyTorch for CUDA.")
-    random = np.random.default_rng(0)
-    labels = [random.integers(VOCABULARY, size=call.shapes[0][0])] if call.labels else []
-    our_labels, their_labels = jax.device_put(labels), [torch.tensor(x, device=device) for x in labels]
+    torch.manual_seed(0)
+    their_labels = [torch.randint(VOCABULARY, call.shapes[0][:1], device="cuda")] if call.labels else []
+    our_labels = [jnp.from_dlpack(x.int()) for x in their_labels]
 
     def ours(*arrays: Any) -> Any:
         return call.fn(zoo, *arrays, *our_labels)
@@ -79,14 +78,13 @@ def prepare(call: Call, *, backward: bool, device: str = "cuda") -> Race:
     shapes = [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in call.shapes]
     shapes += [jax.eval_shape(ours, *shapes)] * backward
     # Small values, so that the logits of a product stay where bfloat16 can tell them apart.
-    values = [random.standard_normal(x.shape, np.float32) / 4 for x in shapes]
-    arrays = [jnp.asarray(x, like.dtype) for x, like in zip(values, shapes, strict=True)]
-    tensors = [torch.tensor(x, device=device).bfloat16() for x in values]
+    tensors = [torch.randn(x.shape, device="cuda").bfloat16() / 4 for x in shapes]
+    arrays = [jnp.from_dlpack(x).astype(like.dtype) for x, like in zip(tensors, shapes, strict=True)]
     jitted, eager = (jax.jit(with_vjp(ours)), with_autograd(theirs)) if backward else (jax.jit(ours), theirs)
 
     def in_pytorch() -> Any:
         result = eager(*tensors)
-        getattr(torch, device).synchronize()
+        torch.cuda.synchronize()
         return result
 
     return Race(lambda: jitted(*arrays), {PYTORCH: in_pytorch}, tolerance=2e-2)
