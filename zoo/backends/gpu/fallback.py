@@ -50,7 +50,11 @@ def run(routine: Routine, *args: Array, **options: Any) -> list[Array]:
     kernel.__name__ = routine.name
     flat = [jax.ShapeDtypeStruct((math.prod(x.shape),), x.dtype) for x in routine.results]
     call = pl.pallas_call(
-        kernel, flat, grid=(routine.programs,), input_output_aliases=routine.aliases, **options
+        kernel,
+        flat,
+        grid=(routine.programs,),
+        input_output_aliases=routine.aliases(routine.results),
+        **options,
     )
     is_wide = any(x.dtype.itemsize == 8 for op in routine.body.walk() for x in op.outputs)
     with jax.enable_x64(True) if is_wide else contextlib.nullcontext():

@@ -53,7 +53,6 @@ def run(routine: Routine, *args: Array) -> list[Array]:
         options["num_stages"] = build.fitted(kernel, **wishes).metadata.num_stages
     # jax-triton gives the kernel's last arguments the buffers of the first results, even of aliased ones.
     results = sorted(routine.results, key=lambda x: x in routine.inputs)
-    aliases = {routine.inputs.index(x): n for n, x in enumerate(results) if x in routine.inputs}
     with warnings.catch_warnings():  # what replaces this argument cannot be used inside a lowering rule
         warnings.filterwarnings("ignore", "input_output_aliases is deprecated")
         arrays = jax_triton.triton_call(
@@ -62,7 +61,7 @@ def run(routine: Routine, *args: Array) -> list[Array]:
             out_type=[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in results],
             grid=routine.programs,
             name=routine.name,
-            input_output_aliases=aliases,
+            input_output_aliases=routine.aliases(results),
             compute_capability=capability,
             backend_options=build.OPTIONS,
             **options,

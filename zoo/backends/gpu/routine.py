@@ -49,7 +49,6 @@ class Routine:
         """The arrays that it may store to."""
         return [*self.outputs, *self.workspaces]
 
-    @property
-    def aliases(self) -> dict[int, int]:
-        """From the number of an input to that of the result which takes over its memory."""
-        return {self.inputs.index(x): n for n, x in enumerate(self.outputs) if x in self.inputs}
+    def aliases(self, results: list[Value]) -> dict[int, int]:
+        """From the number of an input to the place in `results` of the one that takes over its memory."""
+        return {self.inputs.index(x): n for n, x in enumerate(results) if x in self.inputs}
