@@ -2,6 +2,7 @@
 
 import functools
 import http.server
+import json
 import shutil
 import threading
 from pathlib import Path
@@ -22,6 +23,12 @@ def site():
     folder = Path(__file__).parent.parent.parent / "site"
     assert (folder / "index.html").is_file(), "Build the site first: make docs"
     return folder
+
+
+@pytest.fixture(scope="session")
+def index(site):
+    """The sections that a search looks through."""
+    return json.loads((site / "search" / "search_index.json").read_text("utf-8"))["docs"]
 
 
 @pytest.fixture(scope="session")

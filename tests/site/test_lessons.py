@@ -1,7 +1,6 @@
 """The lessons, as a reader of the site gets them."""
 
 import base64
-import json
 import re
 
 import nbformat
@@ -81,8 +80,7 @@ def test_each_plot_has_the_alt_text_of_its_cell(pages):
         assert page["alts"] == [alt for cell in read(lesson).cells for alt in cell.metadata.get("alt", [])]
 
 
-def test_search_gives_away_no_hint_or_solution(site):
-    index = json.loads((site / "search" / "search_index.json").read_text(encoding="utf-8"))["docs"]
+def test_search_gives_away_no_hint_or_solution(site, index):
     text = " ".join(part["text"] for part in index if part["location"].startswith(address_of(1)))
     page = (site / address_of(1) / "index.html").read_text(encoding="utf-8")
     for hidden in ("there is room for four trips", "Solution to 1.4"):

@@ -3,7 +3,6 @@
 import ast
 import doctest
 import inspect
-import json
 import re
 from pathlib import Path
 
@@ -103,9 +102,8 @@ def test_an_operators_file_holds_its_reference():
     assert [name for name, file in files.items() if file != own_file(find(name))] == []
 
 
-def test_source_stays_out_of_the_search_index(site):
-    entries = json.loads((site / "search" / "search_index.json").read_text(encoding="utf-8"))["docs"]
-    texts = [entry["text"] for entry in entries if entry["location"].startswith("operators/")]
+def test_source_stays_out_of_the_search_index(index):
+    texts = [entry["text"] for entry in index if entry["location"].startswith("operators/")]
     assert len(texts) > len(operators())
     assert [text for text in texts if re.search(r"pallas_call\(|tl\.store|_ref\[", text)] == []
 

@@ -1,7 +1,6 @@
 """What a search of the built site finds."""
 
 import html
-import json
 import re
 from pathlib import Path
 
@@ -42,11 +41,6 @@ def page(new_page):
     expect(page.locator(".md-search-result__meta")).to_contain_text("matching", timeout=120_000)
     yield page
     assert page.faults == []
-
-
-@pytest.fixture(scope="module")
-def index(site):
-    return json.loads((site / "search" / "search_index.json").read_text("utf-8"))["docs"]
 
 
 @pytest.fixture(scope="module")
