@@ -232,7 +232,7 @@ def _nothing_outside(what, free, shapes, advice, answer):
     return f"never {what} whole images outside your kernel"
 
 
-_LINES, _TIMED = [(32, 100_000)] * 2, _shapes(4, 32, 134, 134, 8)
+_FLAT_ARRAYS, _TIMED = [(32, 100_000)] * 2, _shapes(4, 32, 134, 134, 8)
 _RAGGED, _SMALLEST = (2, 5, 39, 13, 2), (1, 1, 3, 3, 1)
 _VIEWS = {"reshape", "squeeze"}
 _COPIES = _VIEWS | {"broadcast_in_dim", "concatenate", "copy", "gather", "pad", "rev", "slice", "transpose"}
@@ -278,12 +278,12 @@ EXERCISES = {
         why="Forward, the places are independent. Here they are what is summed, so the output stays on the "
         "chip while both arrays pass by once. The zeros add nothing to a sum, so they need no mask.",
         checks=[
-            given(is_own_kernel(_LINES), 134),
+            given(is_own_kernel(_FLAT_ARRAYS), 134),
             _sums_taps(100, 1, "Zero the output at the first step, and pad both arrays with zeros."),
             _sums_taps(4096, 134, "Every step adds to the output. A tile's halo is 2 × distance long."),
             _sums_taps(5003, 1, "The last of several tiles is ragged. Round the grid up."),
-            given(holds_at_most(2_000_000, _LINES), 134),
-            given(moves_at_most(30_000_000, _LINES, "Longer tiles have less halo."), 134),
+            given(holds_at_most(2_000_000, _FLAT_ARRAYS), 134),
+            given(moves_at_most(30_000_000, _FLAT_ARRAYS, "Longer tiles have less halo."), 134),
         ],
     ),
     "30.4": Exercise(
