@@ -106,10 +106,14 @@ def _draw_operand(axes: Axes, block: Block, name: str, step: int) -> None:
     )
     axes.set(xticks=[], yticks=[], frame_on=False)
     low, high = extent(block)
+    caption = tile_caption(block, step)
     if block.starts is None:
         axes.add_patch(_box(low, size, facecolor=TILE, alpha=0.3))
     else:
-        _draw_tiles(axes, np.unique(corners_of(block), axis=0), tile)
+        corners = np.unique(corners_of(block), axis=0)
+        counts = [len(np.unique(starts)) for starts in corners.T]
+        _draw_tiles(axes, corners, counts, tile)
+        caption += _crowding(*counts)
         if _overhangs(block):
             _hatch_outside(axes, size, low, high)
         colour = ORANGE if block.is_output else BLUE
@@ -120,25 +124,21 @@ def _draw_operand(axes: Axes, block: Block, name: str, step: int) -> None:
         axes.add_patch(current)
     axes.add_patch(_box(np.zeros(2), size, fill=False, edgecolor=INK, linewidth=1.2, zorder=4))
     axes.set(xlim=(low[1], high[1]), ylim=(high[0], low[0]))
-    axes.set_xlabel(tile_caption(block, step) + _crowding(block), fontsize=9, color=INK)
+    axes.set_xlabel(caption, fontsize=9, color=INK)
 
 
-def _crowding(block: Block) -> str:
+def _crowding(down: int, across: int) -> str:
     """A line that counts the tiles, where there are too many to outline."""
-    if block.starts is None:
-        return ""
-    down, across = (len(np.unique(starts)) for starts in corners_of(block).T)
     notes = [f"{n} tiles {way}" for n, way in ((down, "down"), (across, "across")) if n > MOST_OUTLINES]
     return "\n" + ", ".join(notes) if notes else ""
 
 
-def _draw_tiles(axes: Axes, corners: np.ndarray, tile: np.ndarray) -> None:
+def _draw_tiles(axes: Axes, corners: np.ndarray, counts: list[int], tile: np.ndarray) -> None:
     """Translucent tiles, so that the places where they overlap are darker."""
-    counts = np.array([len(np.unique(corners[:, dim])) for dim in range(2)])
     outline = np.array([[0, 0], [0, 1], [1, 1], [1, 0]]) * tile
     polygons = (corners[:, None] + outline)[..., ::-1]
     # As an image, a million tiles make no larger a file than ten.
-    crowded = bool(counts.max() > MOST_OUTLINES)
+    crowded = max(counts) > MOST_OUTLINES
     axes.add_collection(
         PolyCollection(
             list(polygons), facecolor=TILE, alpha=0.3, linewidth=0, antialiased=False, rasterized=crowded
