@@ -11,7 +11,6 @@ import jax
 
 import zoo
 from zoo.backends.kernel import Kernel, equations
-from zoo.core.config import override
 from zoo.core.registry import find
 from zoo.core.target import emulated
 from zoo.tools.explain import Explanation
@@ -67,7 +66,7 @@ def launches_of(name: str, platform: str) -> list[Traced]:
     """The launches of the forward pass, in order."""
     op = find(name)
     case = op.cases.benchmarks[0]
-    with override(pinned=emulated(platform)):
+    with emulated(platform).pinned():
         return list(_walk(jax.make_jaxpr(case.bind(op.fn))(*case.shapes()), ()))
 
 

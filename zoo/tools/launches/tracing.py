@@ -15,7 +15,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal, jaxprs_in_params
 
-from zoo.core.config import override
 from zoo.core.jit import over_leaves
 from zoo.core.operands import is_array, is_shaped
 from zoo.core.target import emulated
@@ -77,7 +76,7 @@ def _evaluate(equation: Any, args: Sequence[Any]) -> list[Any]:
 def launches_in(fn: Callable[..., Any], args: Sequence[Any], platform: str) -> list[Found]:
     """What `fn(*args)` launches, with a platform's tiles. A `jax.ShapeDtypeStruct` can stand for an array."""
     call, arrays = over_leaves(is_shaped, fn, args)
-    with override(pinned=emulated(platform)):
+    with emulated(platform).pinned():
         jaxpr = jax.make_jaxpr(call)(*arrays.values())
     known = [x if is_array(x) and not isinstance(x, jax.core.Tracer) else None for x in arrays.values()]
     return list(find_launches(jaxpr, known))
