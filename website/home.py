@@ -9,6 +9,7 @@ import statistics
 from typing import Any
 
 import zoo
+from website.listings import fenced
 
 _EXAMPLE = re.compile(r"```python\n(.*?)```", re.DOTALL)
 _ARITHMETIC = re.compile(r"out_ref\[.*\] =|tl\.store\(")
@@ -37,8 +38,7 @@ def fill_in(page: str, performance: str) -> str:
 
 
 def _listing(code: str) -> str:
-    marked = [str(n) for n, line in enumerate(code.splitlines(), 1) if _ARITHMETIC.search(line)]
-    return f'```python hl_lines="{" ".join(marked)}"\n{code.rstrip()}\n```'
+    return fenced(code, marked=[n for n, line in enumerate(code.splitlines(), 1) if _ARITHMETIC.search(line)])
 
 
 def _triton_kernels(script: str) -> str:

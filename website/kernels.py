@@ -7,14 +7,13 @@ from pathlib import Path
 from types import CodeType
 
 from website.launches import OPS, ROOT, TEMPLATES, Traced, launches_of, main_launch
-from website.sources import definitions_at, fenced, first_line, link_to
+from website.listings import fenced
+from website.sources import definitions_at, first_line, link_to
 from website.tilings import operands_of
-from zoo.backends import native
-from zoo.backends.gpu.source import script
-from zoo.backends.gpu.translate import translate
 from zoo.backends.kernel import Kernel
 from zoo.backends.operations import identifier
 from zoo.core.registry import Operator, is_declared
+from zoo.tools.source import source_of
 
 TILES = ROOT / "zoo" / "core" / "tiles.py"  # what every kernel uses
 Place = tuple[Path, int]  # a file, and a line in it
@@ -37,8 +36,6 @@ def kernel_tabs(op: Operator) -> str:
     ]
     case = f"“{op.cases.benchmarks[0].name}”"
     on_cpu, on_gpu = _counterparts(op, "cpu"), _counterparts(op, "gpu")
-    loops = "\n\n\n".join(dict.fromkeys(native.source(k, "loops") for k in on_cpu))
-    triton = script([translate(k) for k in on_gpu])
     tabs = {
         "Pallas": pallas,
         "Helpers": ["What the kernel and its BlockSpecs call.", _quoted(helpers)] if helpers else [],
@@ -46,12 +43,12 @@ def kernel_tabs(op: Operator) -> str:
             f"What [the CPU compiler](../compiler.md) makes of it for {case}, on the processor that built "
             "this page. `parallel` shares a loop among the cores, and a slice is a vector."
             f"{_legend(op, on_cpu)}",
-            fenced(loops, "generated"),
+            fenced(source_of(on_cpu, "loops"), ".python .generated"),
         ],
         "Triton": [
             f"What [the GPU compiler](../gpu-compiler.md) makes of it for {case}: a script that runs by "
             f"itself under PyTorch.{_legend(op, on_gpu)}",
-            fenced(triton, "generated"),
+            fenced(source_of(on_gpu, "triton"), ".python .generated"),
         ],
     }
     shown = {title: textwrap.indent("\n\n".join(parts), "    ") for title, parts in tabs.items() if parts}
@@ -111,7 +108,7 @@ def _quoted(functions: list[Place], marked: ast.FunctionDef | ast.ClassDef | Non
     """A block for each file, under a link to it. `marked` is a function inside the only one."""
     blocks = []
     for file in dict.fromkeys(file for file, _ in functions):
-        text, pieces, span = file.read_text(encoding="utf-8").splitlines(), [], ""
+        text, pieces, span = file.read_text(encoding="utf-8").splitlines(), [], range(0)
         for line in sorted(line for other, line in functions if other == file):
             *classes, node = definitions_at(file, line)
             start, body = first_line(node), text[first_line(node) - 1 : node.end_lineno]
@@ -119,8 +116,8 @@ def _quoted(functions: list[Place], marked: ast.FunctionDef | ast.ClassDef | Non
                 body = text[node.lineno - 1 : node.body[0].lineno - 1]
                 body += text[node.body[0].end_lineno : node.end_lineno]
             if marked:
-                span = f"{first_line(marked) - start + 1}-{(marked.end_lineno or 0) - start + 1}"
+                span = range(first_line(marked) - start + 1, (marked.end_lineno or 0) - start + 2)
             heads = [head for c in classes if (head := f"class {c.name}:") not in "".join(pieces)]
             pieces.append("\n".join([*heads, *body]))
-        blocks += [link_to(file) + "\n{ .file }", fenced("\n\n".join(pieces), "source", span)]
+        blocks += [link_to(file) + "\n{ .file }", fenced("\n\n".join(pieces), ".python .source", span)]
     return "\n\n".join(blocks)

@@ -13,6 +13,7 @@ import nbformat
 from rich.text import Text
 
 from lessons.grading import find
+from website.listings import fenced
 from website.teaching import operators_of
 
 # Search results would show a hint or a solution unfolded.
@@ -71,7 +72,7 @@ def _parts(cells: list[Any], notebook: Path) -> Iterator[str]:
             text = f"{hints}\n\n{solution}\n\n{cell.source.removeprefix(hints)}".lstrip()
             yield _with_page_links(text).replace("<details>", _FOLDED)
         elif cell.cell_type == "code":
-            yield _fenced(cell.source, "python")
+            yield fenced(cell.source)
             alts = iter(cell.metadata.get("alt", []))
             for n, output in enumerate(cell.outputs):
                 yield _output(output, notebook.with_name(f"{notebook.stem}-{number}-{n}.png"), alts)
@@ -81,7 +82,7 @@ def _parts(cells: list[Any], notebook: Path) -> Iterator[str]:
 def _solution(stub: str) -> str:
     (number,) = re.findall(r'lessons\.grade\("(.+?)"', stub)
     exercise = find(number)
-    code = _fenced(exercise.source, "python")
+    code = fenced(exercise.source)
     return f"<details><summary>Solution to {number}</summary>\n\n{code}\n\n{exercise.why}\n\n</details>"
 
 
@@ -109,21 +110,13 @@ def _output(output: Any, picture: Path, alts: Iterator[str]) -> str:
         picture.write_bytes(base64.b64decode(data["image/png"]))
         escaped = re.sub(r"[\\`*_\[\]]", r"\\\g<0>", alt)
         return f"![{escaped}]({picture.name})"
-    if data.get("text/html", "").startswith(
-        '<div class="highlight"'
-    ):  # `zoo.source`, in a notebook's colours
-        return _fenced(data["text/plain"], "{ .python .output }")
+    if data.get("text/html", "").startswith('<div class="highlight"'):  # `zoo.source`, in its own colours
+        return fenced(data["text/plain"], ".python .output")
     if "text/html" in data:
         return f'<section class="output" data-search-exclude>{data["text/html"]}</section>'
     if "text/markdown" in data:
         return data["text/markdown"]
-    return _fenced(
-        Text.from_ansi(output.get("text") or data.get("text/plain", "")).plain, "{ .text .output }"
-    )
-
-
-def _fenced(text: str, language: str) -> str:
-    return f"```` {language}\n{text.rstrip()}\n````"
+    return fenced(Text.from_ansi(output.get("text") or data.get("text/plain", "")).plain, ".text .output")
 
 
 def _with_page_links(markdown: str) -> str:

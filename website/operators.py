@@ -10,6 +10,7 @@ import griffe
 
 from website.kernels import TILES, kernel_tabs
 from website.launches import OPS, ROOT, TEMPLATES, main_launch
+from website.listings import fenced
 from website.search import findable
 from website.sources import files_of, link_to, write_sources
 from website.teaching import lessons_of, title_of
@@ -83,14 +84,14 @@ def _signature(op: Operator) -> str:
         if "*" in text.split(", "):
             lines.insert([p.kind for p in bare].index(inspect.Parameter.KEYWORD_ONLY), "*")
         text = "\n".join([f"zoo.{op.name}(", *(f"    {line}," for line in lines), ")"])
-    return f"``` {{ .python .signature }}\n{text}\n```"
+    return fenced(text, ".python .signature")
 
 
 def _example(session: str) -> str:
     """With its imports, so that a copy runs."""
     modules = {"jax": "jax", "jnp": "jax.numpy as jnp", "zoo": "zoo"}
     used = [module for name, module in modules.items() if re.search(rf"\b{name}\.", session)]
-    return f"```pycon\n>>> import {', '.join(used)}\n{session}\n```"
+    return fenced(f">>> import {', '.join(used)}\n{session}", ".pycon")
 
 
 def _lessons(op: Operator) -> str:

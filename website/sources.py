@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from website.launches import ROOT
+from website.listings import fenced
 from zoo.core.registry import Operator, operators
 
 
@@ -27,7 +28,7 @@ def write_sources(files: set[Path], folder: Path) -> list[Any]:
             "---\nsearch: {exclude: true}\n---",
             f"# {file.name}",
             f"In `{file.parent.relative_to(ROOT).as_posix()}/`." + (f" Used by {users}." if users else ""),
-            fenced(file.read_text(encoding="utf-8"), "source"),
+            fenced(file.read_text(encoding="utf-8"), ".python .source"),
         ]
         page.write_text("\n\n".join(parts) + "\n", encoding="utf-8")
         entry = {file.name: page.relative_to(folder.parent).as_posix()}
@@ -42,12 +43,6 @@ def link_to(file: Path, text: str = "") -> str:
 
 def _page_of(file: Path) -> Path:
     return "source" / file.relative_to(ROOT / "zoo").with_suffix(".md")
-
-
-def fenced(code: str, css_class: str, marked: str = "") -> str:
-    """A block of Python. `marked` is a range of its lines, such as "3-7"."""
-    options = f' hl_lines="{marked}"' if marked else ""
-    return f"```` {{ .python .{css_class}{options} }}\n{code.rstrip()}\n````"
 
 
 def own_file(op: Operator) -> Path:

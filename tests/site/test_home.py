@@ -65,7 +65,7 @@ x = jax.numpy.ones(8)
 launch = zoo.pallas_call(triple, x)
 ```
 <!-- loops --><!-- triton -->"""
-    _, loops, triton = re.findall(r"```python.*?```", home.fill_in(example, TABLES), re.DOTALL)
+    _, loops, triton = re.findall(r"```` \{ \.python.*?````", home.fill_in(example, TABLES), re.DOTALL)
     assert "def triple(" in loops and "3.0 * x_ref" in loops
     assert "@triton.jit\ndef triple(" in triton and "torch" not in triton
 

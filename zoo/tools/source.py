@@ -70,6 +70,12 @@ def source(fn: Callable[..., Any], *args: Any, language: str = "loops") -> Sourc
             out_ref[0:8] = 2.0 * x_ref[0:8]
     """
     arguments.one_of("language", language, tuple(_LANGUAGES))
+    launches = launches_in(fn, args, "gpu" if language == "triton" else "cpu")
+    return source_of([Kernel(found.params) for found in launches], language)
+
+
+def source_of(kernels: list[Kernel], language: str) -> Source:
+    """What `source` shows, for kernels that have been traced with the tiles of that language's platform."""
     comment = _LANGUAGES[language][1]
 
     def text(kernel: Kernel) -> str:
@@ -77,9 +83,6 @@ def source(fn: Callable[..., Any], *args: Any, language: str = "loops") -> Sourc
             return f"{comment} {kernel.name} is left to the grid runner, because {reason}."
         return native.source(kernel, language)
 
-    kernels = [
-        Kernel(found.params) for found in launches_in(fn, args, "gpu" if language == "triton" else "cpu")
-    ]
     if not kernels:
         result = Source(f"{comment} No kernel is launched.")
     elif language == "triton":
